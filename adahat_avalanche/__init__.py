@@ -1,0 +1,1 @@
+"""AdaHAT and the HAT family as drop-in Avalanche strategies."""

@@ -1,0 +1,1 @@
+"""Avalanche callbacks. The strategies are assembled from these."""
