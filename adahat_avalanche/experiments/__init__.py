@@ -1,0 +1,1 @@
+"""Benchmarks, runs, sweeps and their stored results."""

@@ -1,0 +1,126 @@
+"""The built-in benchmarks: tasks, a network and the settings that go with them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+
+import numpy as np
+import torch
+from avalanche.benchmarks import CLScenario
+from avalanche.benchmarks.classic import PermutedMNIST, SplitCIFAR100
+from avalanche.benchmarks.datasets import default_dataset_location
+from avalanche.benchmarks.datasets.external_datasets.cifar import get_cifar100_dataset
+from avalanche.benchmarks.datasets.external_datasets.mnist import get_mnist_dataset
+from avalanche.benchmarks.scenarios.deprecated.generators import dataset_benchmark, tensors_benchmark
+from sklearn.datasets import load_digits
+from sklearn.model_selection import train_test_split
+from torch import nn
+
+from adahat_avalanche.experiments.networks import paper_mlp, paper_resnet
+from adahat_avalanche.experiments.settings import Settings
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    """What methods are compared on.
+
+    Attributes:
+        name: Stored with each result. Runs are reused by name, so rename a benchmark that you change.
+        scenario: Takes the number of tasks and a seed, and returns an Avalanche benchmark with task labels.
+        network: Returns a fresh network: an Avalanche multi-task model, or any that ends in `nn.Linear`.
+        settings: Defaults for every method, such as `tasks`, `epochs` and `batch_size`.
+        tuned: Defaults for single methods, by the method's name.
+        download: Fetches the data. It is called before workers start, so that they do not all fetch it.
+    """
+
+    name: str
+    scenario: Callable[[int, int], CLScenario]
+    network: Callable[[], nn.Module]
+    settings: Settings = field(default_factory=dict)
+    tuned: Mapping[str, Settings] = field(default_factory=dict)
+    download: Callable[[], object] = lambda: None
+
+
+def permuted_digits(n_tasks: int, seed: int = 0) -> CLScenario:
+    """An Avalanche benchmark that needs no download: scikit-learn's digits, shuffled anew for each task.
+
+    Images are 1 × 8 × 8 and task labels count from 0. Every task has the same 1,347 training and 450 test
+    digits; `seed` draws the permutations of the pixels.
+    """
+    if n_tasks < 1:
+        raise ValueError(f"n_tasks must be 1 or more, not {n_tasks}.")
+    pixels, labels = load_digits(return_X_y=True)
+    pixels = ((pixels - pixels.mean()) / pixels.std()).astype(np.float32)
+    x_train, x_test, y_train, y_test = train_test_split(pixels, labels, stratify=labels, random_state=0)
+    generator = np.random.default_rng(seed)
+    permutations = [generator.permutation(64) for _ in range(n_tasks)]
+
+    def stream(x: np.ndarray, y: np.ndarray) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        return [(torch.tensor(x.take(p, axis=1)).view(-1, 1, 8, 8), torch.tensor(y)) for p in permutations]
+
+    return tensors_benchmark(stream(x_train, y_train), stream(x_test, y_test), task_labels=range(n_tasks))
+
+
+@lru_cache(maxsize=1)  # Avalanche takes a second a task, so a worker's runs on one seed share the result.
+def _permuted_mnist(n_tasks: int, seed: int) -> CLScenario:
+    return PermutedMNIST(n_tasks, return_task_id=True, seed=seed)
+
+
+def _split_cifar100(n_tasks: int, seed: int) -> CLScenario:
+    """Classes 0-4, 5-9 and so on, whatever the seed. A shorter run takes the first of the 20 tasks."""
+    return SplitCIFAR100(
+        20, return_task_id=True, fixed_class_order=list(range(100)), class_ids_from_zero_in_each_exp=True
+    )
+
+
+def _download(name: str, fetch: Callable[[None], object]) -> None:
+    try:
+        fetch(None)
+    except (OSError, RuntimeError) as error:
+        raise ConnectionError(
+            f"Could not download {name} ({' '.join(str(error).split())}). Check the connection, copy its "
+            f"files into {default_dataset_location(name)}, or use permuted-digits, which needs no download."
+        ) from error
+
+
+@lru_cache(maxsize=1)
+def hold_out(scenario: CLScenario, share: float) -> CLScenario:
+    """The same tasks, tested on a `share` of their training examples, which they no longer train on."""
+    kept, held = [], []
+    for experience in scenario.train_stream:
+        dataset = experience.dataset
+        # One fixed order, so that an image held out of one permuted task is held out of all.
+        order = np.random.default_rng(0).permutation(len(dataset)).tolist()
+        size = round(share * len(dataset))
+        if not 0 < size < len(dataset):
+            raise ValueError(
+                f"validation={share} holds out {size} of a task's {len(dataset)} examples. Choose a share "
+                "that leaves some on both sides."
+            )
+        held.append(dataset.subset(sorted(order[:size])))
+        kept.append(dataset.subset(sorted(order[size:])))
+    return dataset_benchmark(kept, held)
+
+
+PERMUTED_DIGITS = Benchmark(
+    "permuted-digits",
+    permuted_digits,
+    partial(paper_mlp, 8 * 8),
+    settings={"tasks": 10, "epochs": 5, "batch_size": 32},
+)
+
+PERMUTED_MNIST = Benchmark(
+    "permuted-mnist",
+    _permuted_mnist,
+    partial(paper_mlp, 28 * 28),
+    settings={"tasks": 20, "epochs": 2, "batch_size": 128},
+    download=partial(_download, "mnist", get_mnist_dataset),
+)
+
+SPLIT_CIFAR100 = Benchmark(
+    "split-cifar100",
+    _split_cifar100,
+    paper_resnet,
+    settings={"tasks": 20, "epochs": 20, "batch_size": 64},
+    download=partial(_download, "cifar100", get_cifar100_dataset),
+)

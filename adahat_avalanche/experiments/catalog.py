@@ -1,0 +1,35 @@
+"""The built-in benchmarks and methods, as import paths, so that listing them does not load torch."""
+
+_BENCHMARKS = "adahat_avalanche.experiments.benchmarks"
+_STRATEGIES = "adahat_avalanche.strategies"
+_BASELINES = "adahat_avalanche.experiments.baselines"
+
+BENCHMARKS = {
+    "permuted-digits": f"{_BENCHMARKS}:PERMUTED_DIGITS",
+    "permuted-mnist": f"{_BENCHMARKS}:PERMUTED_MNIST",
+    "split-cifar100": f"{_BENCHMARKS}:SPLIT_CIFAR100",
+}
+
+METHODS = {
+    "adahat": f"{_STRATEGIES}:AdaHAT",
+    "hat": f"{_STRATEGIES}:HAT",
+    "hat-random": f"{_STRATEGIES}:HATRandom",
+    "hat-const-alpha": f"{_STRATEGIES}:HATConstAlpha",
+    "hat-const-1": f"{_STRATEGIES}:HATConst1",
+    "adahat-no-sum": f"{_STRATEGIES}:AdaHATNoSum",
+    "adahat-no-reg": f"{_STRATEGIES}:AdaHATNoReg",
+    "ewc": f"{_BASELINES}:ewc",
+    "lwf": f"{_BASELINES}:lwf",
+    "si": f"{_BASELINES}:si",
+    "mas": f"{_BASELINES}:mas",
+    "replay": f"{_BASELINES}:replay",
+    "finetuning": f"{_BASELINES}:finetuning",
+    "freezing": f"{_BASELINES}:freezing",
+}
+
+REFERENCES = ("joint", "independent", "random")
+
+DEFAULT_BENCHMARK = "permuted-digits"
+DEFAULT_METHOD = "adahat"
+DEFAULT_COMPARISON = ("adahat", "hat", "ewc", "lwf", "finetuning")
+DEFAULT_SEEDS = 3
