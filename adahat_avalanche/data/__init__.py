@@ -1,0 +1,6 @@
+"""Whole batches from Avalanche's data sets. The only place that reads their private attributes."""
+
+from adahat_avalanche.data.labels import distinct
+from adahat_avalanche.data.loader import FastLoader, accelerate, batches
+
+__all__ = ["FastLoader", "accelerate", "batches", "distinct"]
