@@ -21,9 +21,13 @@ class MixedPrecision(SupervisedTemplate):
 
     def forward(self) -> Tensor:
         if self.precision == "fp32":
-            return super().forward()
+            return self.logits()
         with torch.autocast(self.device.type, _DTYPES[self.precision]):
-            return super().forward().float()
+            return self.logits().float()
+
+    def logits(self) -> Tensor:
+        """The forward pass itself."""
+        return super().forward()
 
     def backward(self) -> None:
         self.loss_scaler.scale(self.loss).backward(retain_graph=self.retain_graph)

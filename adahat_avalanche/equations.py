@@ -1,0 +1,59 @@
+"""HAT's formulas on plain tensors. Equation numbers are the AdaHAT paper's (Wang et al., 2024)."""
+
+import torch
+from torch import Tensor
+
+EMBEDDING_LIMIT = 6.0
+"""HAT keeps each task embedding within this bound, so that a gate can still change its mind."""
+
+_COSH_LIMIT = 50.0
+_NEGLIGIBLE_GATE = 1e-10
+
+
+def attention(embedding: Tensor, scale: float) -> Tensor:
+    """Eq. 1: soft gates, which become binary as `scale` grows."""
+    gates = torch.sigmoid(scale * embedding)
+    # Nearly closed gates breed denormal floats, which are very slow on CPUs. They become exactly 0,
+    # outside the graph, so that they keep their gradient and can open again.
+    with torch.no_grad():
+        negligible = gates * (gates < _NEGLIGIBLE_GATE)
+    return gates - negligible
+
+
+def binary_attention(embedding: Tensor) -> Tensor:
+    """Eq. 1 at an infinite scale: the mask that a task is tested with and stored as."""
+    return embedding > 0
+
+
+def annealed_scale(batch: int, batches: int, s_max: float) -> float:
+    """HAT's scale at `batch` (from 1) of an epoch's `batches`: 1/s_max rising linearly to s_max."""
+    if batch >= batches:
+        return s_max
+    return 1 / s_max + (s_max - 1 / s_max) * (batch - 1) / (batches - 1)
+
+
+def gradient_compensation(embedding: Tensor, scale: float, s_max: float) -> Tensor:
+    """HAT's factor on an embedding's gradient, which undoes what annealing does to its size."""
+    annealed = (scale * embedding).clamp_(-_COSH_LIMIT, _COSH_LIMIT).cosh_().add_(1)
+    return annealed.div_(embedding.cosh().add_(1)).mul_(s_max / scale)
+
+
+def summative_attention(masks: Tensor) -> Tensor:
+    """Eq. 7: how many of the stacked masks use each unit. Where it is above 0, Eq. 2 is 1."""
+    return masks.sum(0, dtype=torch.float32)
+
+
+def free_unit_shares(summative: Tensor) -> Tensor:
+    """The part of Eq. 6 that is fixed during a task: 1/n on each of the n free units, 0 elsewhere."""
+    free = summative == 0
+    return free / free.sum().clamp(min=1)
+
+
+def network_sparsity(gates: Tensor, free_shares: Tensor) -> Tensor:
+    """Eq. 6: R, the share of the free units that the gates open. It is 0 once no unit is free."""
+    return (gates * free_shares).sum()
+
+
+def importance(rows: Tensor, columns: Tensor) -> Tensor:
+    """The minimum in Eq. 4 and 9: a weight matters as much as the less used of its two units."""
+    return torch.minimum(rows, columns)

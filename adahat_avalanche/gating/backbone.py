@@ -1,0 +1,71 @@
+"""A network bound to its plan: the forward pass under a task's gates."""
+
+import torch
+from avalanche.models import DynamicModule
+from torch import Tensor, nn
+
+from adahat_avalanche.gating.heads import TaskHeads
+from adahat_avalanche.gating.live_rows import live_rows, masked
+from adahat_avalanche.gating.plan import Plan
+from adahat_avalanche.gating.substitution import Slots, call
+from adahat_avalanche.gating.task_state import TaskState
+
+
+class Backbone:
+    def __init__(self, net: nn.Module, plan: Plan) -> None:
+        """Put a head per task in place of the network's classifier, which is its only edit."""
+        self.net, self.plan = net, plan
+        original = net.get_submodule(plan.head)
+        self.heads = TaskHeads(original)
+        for module in list(net.modules()):
+            for name, child in module._modules.items():
+                if child is original:
+                    module._modules[name] = self.heads
+        for module in net.modules():
+            if isinstance(module, DynamicModule):
+                module._auto_adapt = False  # Avalanche would add heads whenever it evaluates.
+        self.tensors = Slots(net, without=self.heads)
+
+    def own_tensors(self) -> dict[str, Tensor]:
+        """The network's tensors that belong to the task in training."""
+        return {name: self.tensors[name] for name in self.plan.per_task}
+
+    @torch.no_grad()
+    def load_own(self, tensors: dict[str, Tensor]) -> None:
+        for name, tensor in tensors.items():
+            self.tensors[name].copy_(tensor)
+
+    def run_gated(self, x: Tensor, task: int, units: Tensor) -> Tensor:
+        """The task in training: soft or binary gates multiply the columns of the weights that read them."""
+        gates = self.plan.by_gate(units)
+        weights = {
+            layer.weight: self.tensors[layer.weight] * layer.on_columns(gates[layer.gate])
+            for layer in self.plan.layers
+            if layer.gate is not None
+        }
+        return self._run(x, task, weights, gates)
+
+    def weights_of(self, state: TaskState) -> dict[str, Tensor]:
+        """Every tensor that a finished task runs on. Nothing else can reach its logits."""
+        return masked(self.plan, self.tensors, state.rows, state.units) | state.own.tensors()
+
+    def run_finished(self, x: Tensor, task: int, weights: dict[str, Tensor], units: Tensor) -> Tensor:
+        with self.tensors.evaluating():  # Replayed examples must not move its running statistics.
+            return self._run(x, task, weights, self.plan.by_gate(units))
+
+    def find_rows(self, x: Tensor, task: int, units: Tensor) -> Tensor:
+        with torch.autocast(x.device.type, enabled=False):
+            return live_rows(
+                self.plan,
+                self.tensors,
+                units,
+                lambda weights: self.run_finished(x.clone(), task, weights, units),
+            )
+
+    def _run(self, x: Tensor, task: int, weights: dict[str, Tensor], gates: dict[str, Tensor]) -> Tensor:
+        try:
+            self.heads.request.append((task, gates.get(self.plan.head_gate or "")))
+            with self.tensors.holding(weights):
+                return call(self.net, x, task)
+        finally:
+            self.heads.request.clear()

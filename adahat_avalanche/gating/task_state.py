@@ -1,0 +1,36 @@
+"""What a finished task keeps for itself."""
+
+from collections.abc import Mapping
+
+from torch import Tensor, nn
+
+from adahat_avalanche.equations import binary_attention
+
+
+class Copies(nn.Module):
+    """Copies of some of a network's tensors, as buffers, where no optimizer can reach them."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        for name, tensor in tensors.items():
+            self.register_buffer("/" + name.replace(".", "/"), tensor.detach().clone())
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {name[1:].replace("/", "."): tensor for name, tensor in self.named_buffers()}
+
+
+class TaskState(nn.Module):
+    """A task's gate embedding, its live rows, and its copy of everything that is not shared."""
+
+    embedding: Tensor
+    rows: Tensor
+
+    def __init__(self, embedding: Tensor, rows: Tensor, own: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self.register_buffer("embedding", embedding.detach().clone())
+        self.register_buffer("rows", rows)
+        self.own = Copies(own)
+
+    @property
+    def units(self) -> Tensor:
+        return binary_attention(self.embedding)

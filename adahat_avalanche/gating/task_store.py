@@ -1,0 +1,253 @@
+"""The life of a task in a gated network: begun, then finished or abandoned, and saved."""
+
+import json
+import warnings
+from collections.abc import Iterable
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from adahat_avalanche.equations import attention, binary_attention, summative_attention
+from adahat_avalanche.gating.backbone import Backbone
+from adahat_avalanche.gating.heads import TaskHeads
+from adahat_avalanche.gating.inspection import inspect
+from adahat_avalanche.gating.plan import Plan
+from adahat_avalanche.gating.substitution import device_of
+from adahat_avalanche.gating.task_state import Copies, TaskState
+from adahat_avalanche.randomness import preserved_randomness
+
+STATE_FORMAT = 1
+OPEN_EMBEDDING = 0.1
+"""Where a pretrained network's gates start: open, yet near enough to 0 for a task to close some."""
+
+
+class TaskStore(nn.Module):
+    """The state behind `GatedModel`.
+
+    The task in training works on the network's own tensors, which the user's optimizer holds. When it
+    finishes, whatever is not shared is copied out of the optimizer's reach.
+    """
+
+    def __init__(self, net: nn.Module, head: str | None, pretrained: bool) -> None:
+        super().__init__()
+        if isinstance(compiled := getattr(net, "_orig_mod", None), nn.Module):
+            warnings.warn("A gated network runs without torch.compile.", stacklevel=3)
+            net = compiled
+        if any(isinstance(module, TaskHeads) for module in net.modules()):
+            raise ValueError(
+                "This network is already gated. Pass `strategy.model` to go on with its tasks, or build a "
+                "new network to start afresh."
+            )
+        self.net = net
+        self.pretrained = pretrained
+        self.embedding = nn.Parameter(torch.empty(0))
+        self.finished = nn.ModuleDict()
+        self.origin = Copies({})  # A pretrained network's own values, from which each task starts.
+        self.active_task: int | None = None
+        self.scale = 400.0  # s of Eq. 1, which training anneals
+        self.state_at_start: dict[str, Tensor] = {}
+        self._chosen_head = head
+        self._backbone: Backbone | None = None
+
+    @property
+    def has_gates(self) -> bool:
+        return self._backbone is not None
+
+    @property
+    def backbone(self) -> Backbone:
+        if self._backbone is None:
+            raise RuntimeError("This model has seen no input yet. Train it, or give it an `example_input`.")
+        return self._backbone
+
+    @property
+    def plan(self) -> Plan:
+        return self.backbone.plan
+
+    @property
+    def tasks(self) -> list[int]:
+        """The labels of the finished tasks, in the order in which they first came."""
+        return [int(task) for task in self.finished]
+
+    def place_gates(self, example_input: Tensor) -> None:
+        """Discover the network's structure from a batch of inputs, or refuse the network."""
+        if not isinstance(example_input, Tensor) or example_input.ndim == 0 or len(example_input) == 0:
+            raise ValueError("example_input must be a tensor that holds a batch of at least one input.")
+        with preserved_randomness():
+            self._adopt(inspect(self.net, example_input.to(device_of(self.net)), self._chosen_head))
+
+    def _adopt(self, plan: Plan) -> None:
+        self._backbone = Backbone(self.net, plan)
+        self.embedding.data = self.backbone.heads.replaced[0].new_zeros(plan.n_units)
+        if self.pretrained:
+            self.origin = Copies(self.backbone.own_tensors())
+        self._update_heads()
+
+    def state_of(self, task: int) -> Any:
+        if str(task) not in self.finished:
+            raise ValueError(
+                f"Task {task} has not been trained; the trained tasks are {self.tasks}. Train it with a "
+                "HAT strategy, or with a TaskGatesPlugin in another strategy."
+            )
+        return self.finished[str(task)]
+
+    def gates(self) -> Tensor:
+        """The soft gates of the task in training, over all gated units."""
+        return attention(self.embedding, self.scale)
+
+    def units(self, task: int) -> Tensor:
+        """A task's binary gates, over all gated units."""
+        return binary_attention(self.embedding) if task == self.active_task else self.state_of(task).units
+
+    def usage(self) -> tuple[Tensor, Tensor]:
+        """How many tasks other than the one in training use each row, and each gated unit."""
+        others: list[Any] = [s for task, s in self.finished.items() if int(task) != self.active_task]
+        base = torch.tensor(self.pretrained, device=self.embedding.device)
+        rows = [base.expand(sum(self.plan.row_counts)), *(state.rows for state in others)]
+        units = [base.expand(self.plan.n_units), *(state.units for state in others)]
+        return summative_attention(torch.stack(rows)), summative_attention(torch.stack(units))
+
+    @torch.no_grad()
+    def begin_task(self, task: int, classes: Iterable[int]) -> None:
+        """Make `task` the one in training: a new one, or one that returns and trains on."""
+        if self.active_task not in (None, task):
+            raise RuntimeError(f"Task {self.active_task} is still in training. Call `finish_task` first.")
+        # Finished tasks' tensors are never written to, so they need no copy.
+        self.state_at_start = {
+            key: value if key.startswith("finished.") else value.clone()
+            for key, value in self.state_dict().items()
+        }
+        if self.active_task is None and task in self.tasks:
+            self.embedding.copy_(self.state_of(task).embedding)
+            self.backbone.load_own(self.state_of(task).own.tensors())
+        elif self.active_task is None:
+            self._draw_embedding()
+            self.backbone.heads.renew(task, self.backbone.heads.starting_out_features)
+        self.backbone.heads.grow(task, sorted(classes))
+        self.active_task = task
+        self._update_heads()
+
+    def _draw_embedding(self) -> None:
+        if self.pretrained:
+            self.embedding.fill_(OPEN_EMBEDDING)
+            return
+        self.embedding.normal_()
+        for gate in self.plan.by_gate(self.embedding).values():
+            gate.mul_(gate.max().sign())  # A narrow gate may be drawn all shut, and nothing would pass.
+
+    def finish_task(self, x: Tensor) -> None:
+        """Binarise the gates of the task in training and store it. `x` is any real batch of inputs."""
+        task = self.active_task
+        if task is None:
+            raise RuntimeError("No task is in training. Call `begin_task` first.")
+        self._require_sound(task)
+        with preserved_randomness():
+            rows = self.backbone.find_rows(x, task, self.units(task))
+        self.finished[str(task)] = TaskState(self.embedding, rows, self.backbone.own_tensors())
+        self.backbone.load_own(self.origin.tensors())
+        self.active_task, self.state_at_start = None, {}
+        self._update_heads()
+
+    def abandon_task(self) -> None:
+        """Return to the state in which the task in training began."""
+        self.load_state_dict(self.state_at_start)
+        self.state_at_start = {}
+
+    def _require_sound(self, task: int) -> None:
+        head = self.backbone.heads.classifiers[str(task)]
+        trained = [self.embedding, *head.parameters()]
+        trained += [tensor for tensor in self.backbone.tensors.values() if isinstance(tensor, nn.Parameter)]
+        if not all(tensor.detach().sum(dtype=torch.float32).isfinite() for tensor in trained):
+            self.abandon_task()
+            raise FloatingPointError(
+                f"Task {task} ended with weights that are not finite. The model is as it was before this "
+                "task. Lower the learning rate, or clip the gradients."
+            )
+        if edited := self._edited_constants():
+            self.abandon_task()
+            raise RuntimeError(
+                f"Training task {task} changed {', '.join(edited)}, which all tasks share and which did not "
+                "change on the example input. The model is as it was before this task. Give GatedModel an "
+                "`example_input` that changes them, or keep them constant."
+            )
+
+    def _edited_constants(self) -> list[str]:
+        return [
+            name
+            for name, tensor in self.backbone.tensors.items()
+            if not isinstance(tensor, nn.Parameter)
+            and name not in self.plan.per_task
+            and not torch.equal(tensor, self.state_at_start.get(f"net.{name}", tensor).to(tensor.device))
+        ]
+
+    def _update_heads(self) -> None:
+        heads = self.backbone.heads
+        heads.train_only(self.active_task)
+        known = {*self.tasks, self.active_task} - {None}
+        self.known_train_tasks_labels = heads.known_train_tasks_labels = known
+        self.max_class_label = max(heads.least_width, *heads.widths().values())
+
+    def get_extra_state(self) -> Tensor:
+        """What a fresh model needs to take this one's shape. It is a tensor, as every tool expects."""
+        layout = {
+            "format": STATE_FORMAT,
+            "pretrained": self.pretrained,
+            "plan": asdict(self.plan) if self.has_gates else None,
+            "head_widths": list(self.backbone.heads.widths().items()) if self.has_gates else [],
+            "tasks": self.tasks,
+            "active_task": self.active_task,
+        }
+        return torch.frombuffer(bytearray(json.dumps(layout), "ascii"), dtype=torch.uint8)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        """Nothing is left to do: `_load_from_state_dict` has taken the shape, before any tensor loads."""
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        if f"{prefix}_extra_state" in state_dict:
+            layout = json.loads(bytes(state_dict[f"{prefix}_extra_state"].tolist()))
+            if layout["format"] > STATE_FORMAT:
+                raise ValueError("This state was saved by a newer adahat-avalanche. Upgrade to load it.")
+            if layout["plan"] is not None:
+                plan = Plan.from_dict(layout["plan"])
+                self._require_fit(plan, state_dict, f"{prefix}net.")
+                with preserved_randomness():
+                    self._take_shape(plan, layout)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def _require_fit(self, plan: Plan, state_dict: Any, prefix: str) -> None:
+        def shapes(state: Any, prefix: str) -> dict[str, Any]:
+            return {
+                key.removeprefix(prefix): None if nn.parameter.is_lazy(value) else tuple(value.shape)
+                for key, value in state.items()
+                if key.startswith(prefix) and not key.startswith(f"{prefix}{plan.head}.")
+                if isinstance(value, Tensor)
+            }
+
+        saved, own = shapes(state_dict, prefix), shapes(self.net.state_dict(keep_vars=True), "")
+        for name in own | saved:
+            here, there = own.get(name, "missing"), saved.get(name, "missing")
+            if here not in (None, there):
+                raise ValueError(
+                    f"This state is from another network: {name} is {there} there and {here} here. "
+                    "Build the network that it was saved from."
+                )
+
+    def _take_shape(self, plan: Plan, layout: dict[str, Any]) -> None:
+        if self.has_gates and plan != self.plan:
+            raise ValueError(
+                "This state is from a network with other gates. Build the network that it was saved from, "
+                "and give it no `example_input`."
+            )
+        self.pretrained = layout["pretrained"]
+        if not self.has_gates:
+            self._adopt(plan)
+        own = self.backbone.own_tensors()
+        self.origin = Copies(own if self.pretrained else {})
+        rows = self.embedding.new_zeros(sum(plan.row_counts), dtype=torch.bool)
+        self.finished = nn.ModuleDict(
+            {str(task): TaskState(self.embedding, rows.clone(), own) for task in layout["tasks"]}
+        )
+        self.backbone.heads.resize(dict(layout["head_widths"]))
+        self.active_task = layout["active_task"]
+        self._update_heads()

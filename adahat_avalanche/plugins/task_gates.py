@@ -1,0 +1,116 @@
+"""Take a gated model through each task: begin, anneal, finish."""
+
+import math
+from typing import Any
+
+from avalanche.distributed import DistributedHelper
+from torch import Tensor
+from torch.optim import Optimizer
+
+from adahat_avalanche.arguments import require_between
+from adahat_avalanche.equations import EMBEDDING_LIMIT, annealed_scale, gradient_compensation
+from adahat_avalanche.gating import GatedModel
+from adahat_avalanche.plugins import task_labels
+from adahat_avalanche.plugins.optimizers import enrol_task, head_group, prefer_fused
+from adahat_avalanche.plugins.step_hooks import StepHooks
+from adahat_avalanche.randomness import random_state, set_random_state
+
+_EXAMPLES = 8  # Enough to find a network's structure and live rows, and quick on a large one.
+
+
+class TaskGatesPlugin(StepHooks):
+    """Learns a task's gates (Eq. 1) with HAT's annealing and gradient compensation, and stores them.
+
+    It wraps `strategy.model` in a `GatedModel` if it is not one. The other plugins add it to a strategy
+    that lacks it; add it yourself to set `s_max`.
+
+    Args:
+        s_max: The scale that the gates reach at the end of each epoch.
+    """
+
+    def __init__(self, s_max: float = 400.0) -> None:
+        super().__init__()
+        require_between("s_max", s_max, 1, math.inf)
+        self.s_max = s_max
+        self._head_group: int | None = None
+        self._head: list[Tensor] = []
+        self._batch = self._batches = 0
+        self._random_state: dict[str, Any] = {}
+
+    @classmethod
+    def join(cls, strategy: Any) -> None:
+        """Add a plugin of this class to a strategy that has none."""
+        if not any(isinstance(plugin, cls) for plugin in strategy.plugins):
+            strategy.plugins = [cls(), *strategy.plugins]  # A new list: Avalanche is walking the old one.
+
+    def after_train_dataset_adaptation(self, strategy: Any, **kwargs: Any) -> None:
+        # This is the last callback before Avalanche looks for new parameters, and fails to group them.
+        if DistributedHelper.is_distributed:
+            raise RuntimeError("The HAT family does not support distributed training. Use one process.")
+        task = task_labels.task_to_train(strategy.experience)
+        model = self.model = self._gated_model(strategy)
+        if not model.tasks:
+            task_labels.require_task_labels(strategy.experience)
+        self._inputs = task_labels.sample_inputs(strategy.adapted_dataset, _EXAMPLES).to(strategy.device)
+        if not model.has_gates:
+            model.place_gates(self._inputs)
+        if self._head_group is None:
+            self._head_group = head_group(strategy.optimizer, model)
+        retired = [*self._head, *model.backbone.heads.parameters()]
+        if model.active_task not in (None, task):
+            model.finish_task(self._inputs)  # It was interrupted, and keeps what it had learned.
+        model.begin_task(task, task_labels.classes_in(strategy.adapted_dataset))
+        self._head = enrol_task(strategy.optimizer, model, self._head_group, retired)
+        prefer_fused(strategy.optimizer)
+        strategy.optimized_param_id = None  # Avalanche's record of the heads that were just replaced.
+
+    def before_training_epoch(self, strategy: Any, **kwargs: Any) -> None:
+        self._batch = 0
+
+    def before_training_iteration(self, strategy: Any, **kwargs: Any) -> None:
+        if self._batch == 0:  # By now every plugin has had its chance to replace the loader.
+            self._batches = len(strategy.dataloader)
+        self._batch += 1
+        self.model.scale = annealed_scale(self._batch, self._batches, self.s_max)
+
+    def after_backward(self, strategy: Any, **kwargs: Any) -> None:
+        if not math.isfinite(loss := strategy.loss.item()):
+            task = self.model.active_task
+            self.model.abandon_task()
+            raise FloatingPointError(
+                f"The loss became {loss} while training task {task}. The model is as it was before this "
+                "task. Check the data for NaN, lower the learning rate, or clip the gradients."
+            )
+
+    def pre_step(self, optimizer: Optimizer) -> None:
+        embedding = self.model.embedding
+        if embedding.grad is not None:
+            embedding.grad *= gradient_compensation(embedding.detach(), self.model.scale, self.s_max)
+
+    def post_step(self, optimizer: Optimizer) -> None:
+        self.model.embedding.detach().clamp_(-EMBEDDING_LIMIT, EMBEDDING_LIMIT)
+
+    def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
+        super().after_training_exp(strategy)
+        self.model.finish_task(self._inputs)
+        del self._inputs
+
+    def before_eval(self, strategy: Any, **kwargs: Any) -> None:
+        self._random_state = random_state()  # Even a loader that does not shuffle draws a seed.
+
+    def after_eval_dataset_adaptation(self, strategy: Any, **kwargs: Any) -> None:
+        dataset, model = strategy.adapted_dataset, self._gated_model(strategy)
+        if len(dataset) == 0:
+            raise ValueError("This experience has no examples to evaluate. Leave it out of the stream.")
+        if not model.has_gates:
+            model.place_gates(task_labels.sample_inputs(dataset, _EXAMPLES))
+        model.await_tasks(task_labels.tasks_in(dataset), max(task_labels.classes_in(dataset)) + 1)
+
+    def after_eval(self, strategy: Any, **kwargs: Any) -> None:
+        set_random_state(self._random_state)
+
+    @staticmethod
+    def _gated_model(strategy: Any) -> GatedModel:
+        if not isinstance(strategy.model, GatedModel):
+            strategy.model = GatedModel(strategy.model).train(strategy.is_training)
+        return strategy.model

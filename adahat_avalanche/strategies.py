@@ -1,0 +1,213 @@
+"""The HAT family as Avalanche strategies: the same plugins, each with its own adjustment rule."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar
+
+import torch
+from avalanche.core import BasePlugin
+from avalanche.training.plugins import EvaluationPlugin
+from avalanche.training.plugins.evaluation import default_evaluator
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from adahat_avalanche import checkpoints
+from adahat_avalanche.arguments import require_between
+from adahat_avalanche.gating import GatedModel
+from adahat_avalanche.plugins.fast_data import FastDataPlugin
+from adahat_avalanche.plugins.gradient_scaling import GradientScalingPlugin
+from adahat_avalanche.plugins.mask_regularization import MaskRegularizationPlugin
+from adahat_avalanche.plugins.schedule_restart import ScheduleRestart
+from adahat_avalanche.plugins.task_gates import TaskGatesPlugin
+from adahat_avalanche.precision import MixedPrecision
+from adahat_avalanche.rules import (
+    AdaptiveRule,
+    AdjustmentRule,
+    ConstantRule,
+    NoRegRule,
+    NoSumRule,
+    RandomRule,
+)
+
+Criterion = Callable[[Tensor, Tensor], Tensor]
+Evaluator = EvaluationPlugin | Callable[[], EvaluationPlugin] | None
+_CROSS_ENTROPY = nn.CrossEntropyLoss()
+
+
+class GatedStrategy(MixedPrecision):
+    """What the family has in common, and the strategy for a rule of your own.
+
+    It takes all of `Naive`'s arguments, in their order, and these:
+
+    Args:
+        rule: How much of a protected weight's gradient gets through; by default none.
+        s_max: The scale that the gates reach at the end of each epoch.
+        sparsity: The weight of the penalty on using free units, the paper's c.
+        pretrained: Keep what the network already knows; see `GatedModel`.
+        precision: "fp32", or "bf16" or "fp16" for autocast.
+        fast_data: Serve whole batches where the data set allows it; see `FastDataPlugin`.
+    """
+
+    default_rule: ClassVar[AdjustmentRule] = ConstantRule(0)
+    model: GatedModel
+
+    def __init__(
+        self,
+        *,
+        model: nn.Module,
+        optimizer: Optimizer,
+        criterion: Criterion = _CROSS_ENTROPY,
+        train_mb_size: int = 1,
+        train_epochs: int = 1,
+        eval_mb_size: int | None = None,
+        device: str | torch.device = "cpu",
+        plugins: Sequence[BasePlugin] | None = None,
+        evaluator: Evaluator = default_evaluator,
+        eval_every: int = -1,
+        rule: AdjustmentRule | None = None,
+        s_max: float = 400.0,
+        sparsity: float = 0.1,
+        pretrained: bool = False,
+        precision: str = "fp32",
+        fast_data: bool = True,
+        **base_kwargs: Any,
+    ) -> None:
+        require_between("train_mb_size", train_mb_size, 1, float("inf"))
+        require_between("train_epochs", train_epochs, 1, float("inf"))
+        require_between(
+            "eval_mb_size", train_mb_size if eval_mb_size is None else eval_mb_size, 1, float("inf")
+        )
+        if not isinstance(model, GatedModel):
+            model = GatedModel(model, pretrained=pretrained)
+        elif pretrained and not model.pretrained:
+            raise ValueError("This GatedModel was built without `pretrained=True`. Pass it there instead.")
+        theirs = list(plugins or [])
+        for plugin in theirs:
+            if isinstance(plugin, TaskGatesPlugin | MaskRegularizationPlugin | GradientScalingPlugin):
+                raise ValueError(
+                    f"{type(self).__name__} has a {type(plugin).__name__} already. Set it with the "
+                    "strategy's `s_max`, `sparsity` and `rule`."
+                )
+        self.scaling = GradientScalingPlugin(self.default_rule if rule is None else rule)
+        super().__init__(
+            model=model,
+            optimizer=optimizer,
+            criterion=criterion,
+            train_mb_size=train_mb_size,
+            train_epochs=train_epochs,
+            eval_mb_size=eval_mb_size,
+            device=device,
+            plugins=[
+                TaskGatesPlugin(s_max),  # First, so that the user's plugins see a task begun or finished.
+                *([FastDataPlugin()] if fast_data else []),
+                *theirs,
+                *(ScheduleRestart(p.scheduler) for p in theirs if ScheduleRestart.needed_by(p)),
+                MaskRegularizationPlugin(sparsity),
+                self.scaling,
+            ],
+            evaluator=evaluator,
+            eval_every=eval_every,
+            precision=precision,
+            **base_kwargs,
+        )
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a checkpoint. If that is interrupted, a file that was at `path` stays as it was."""
+        checkpoints.save(self, path)
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        """Go on from a checkpoint, with a strategy built as the saved one was."""
+        checkpoints.load(self, path)
+
+    def train(self, experiences: Any, eval_streams: Any = None, **kwargs: Any) -> dict[str, Any]:
+        # Avalanche uses up a generator before it trains, and then trains nothing.
+        listed = list(experiences) if isinstance(experiences, Iterator) else experiences
+        return super().train(listed, eval_streams, **kwargs)
+
+    def eval_epoch(self, **kwargs: Any) -> None:
+        with self.model.constant_weights():
+            super().eval_epoch(**kwargs)
+
+    def logits(self) -> Tensor:
+        # Avalanche drops the task labels on experiences without the attribute, such as validation splits.
+        return self.model(self.mb_x, self.mb_task_id)
+
+    def make_optimizer(self, **kwargs: Any) -> None:
+        """Nothing: `TaskGatesPlugin` has enrolled the task, and what the user left out stays out."""
+
+
+class HAT(GatedStrategy):
+    """Hard Attention to the Task (Serrà et al., 2018): a finished task never changes."""
+
+
+class HATRandom(GatedStrategy):
+    """HAT with a random rate from 0 to 1 for each weight in use."""
+
+    default_rule = RandomRule()
+
+
+class HATConst1(GatedStrategy):
+    """HAT's gates with no protection: every rate is 1."""
+
+    default_rule = ConstantRule(1)
+
+
+class _AlphaStrategy(GatedStrategy):
+    rule_for_alpha: ClassVar[Callable[[float], AdjustmentRule]]
+
+    # Avalanche maps positional arguments onto this signature, so it repeats `Naive`'s.
+    def __init__(
+        self,
+        *,
+        model: nn.Module,
+        optimizer: Optimizer,
+        criterion: Criterion = _CROSS_ENTROPY,
+        train_mb_size: int = 1,
+        train_epochs: int = 1,
+        eval_mb_size: int | None = None,
+        device: str | torch.device = "cpu",
+        plugins: Sequence[BasePlugin] | None = None,
+        evaluator: Evaluator = default_evaluator,
+        eval_every: int = -1,
+        alpha: float = 1e-6,
+        **kwargs: Any,
+    ) -> None:
+        require_between("alpha", alpha, 0, 1, open_below=True)
+        super().__init__(
+            model=model,
+            optimizer=optimizer,
+            criterion=criterion,
+            train_mb_size=train_mb_size,
+            train_epochs=train_epochs,
+            eval_mb_size=eval_mb_size,
+            device=device,
+            plugins=plugins,
+            evaluator=evaluator,
+            eval_every=eval_every,
+            rule=type(self).rule_for_alpha(alpha),
+            **kwargs,
+        )
+
+
+class AdaHAT(_AlphaStrategy):
+    """Adaptive HAT (Wang et al., 2024): weights in use still move a little, the more the higher `alpha`."""
+
+    rule_for_alpha = AdaptiveRule
+
+
+class HATConstAlpha(_AlphaStrategy):
+    """HAT with the rate `alpha` for every weight in use."""
+
+    rule_for_alpha = ConstantRule
+
+
+class AdaHATNoSum(_AlphaStrategy):
+    """AdaHAT without the count of tasks that use a weight."""
+
+    rule_for_alpha = NoSumRule
+
+
+class AdaHATNoReg(_AlphaStrategy):
+    """AdaHAT without the network's sparsity."""
+
+    rule_for_alpha = NoRegRule
