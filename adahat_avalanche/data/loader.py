@@ -1,7 +1,7 @@
 """A loader that gives a stock loader's batches, in its order, without fetching examples one by one."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -54,7 +54,7 @@ class FastLoader:
     def __iter__(self) -> Iterator[list[Tensor]]:
         # Nothing outlives an epoch, so a change to the data or a transform shows in the next one.
         reader = _reader_for(self.stock, check=False)
-        if reader is None:
+        if reader is None or len(self) == 0:
             yield from self.stock
             return
         # A DataLoader draws a seed for its workers. Drawing it too keeps a seeded run's numbers the same.
@@ -128,9 +128,9 @@ def _dataset_of(stock: Any) -> Any:
     return dataset
 
 
-def _batch_sampler(stock: Any) -> Iterable[list[int]]:
+def _batch_sampler(stock: Any) -> Any:
     if isinstance(stock, DataLoader):
-        return stock.batch_sampler or []
+        return stock.batch_sampler
     samplers = stock._create_samplers(
         stock.datasets, stock.batch_sizes, stock.distributed_sampling, stock.loader_kwargs
     )
