@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -83,6 +84,21 @@ def _download(name: str, fetch: Callable[[None], object]) -> None:
         ) from error
 
 
+def first_tasks(scenario: CLScenario, tasks: int | None) -> tuple[list[Any], list[Any]]:
+    """The training and the test experiences of the first `tasks` tasks, or of all."""
+    train, test = list(scenario.train_stream), list(scenario.test_stream)
+    if len(train) != len(test):
+        raise ValueError(
+            f"The benchmark has {len(train)} training and {len(test)} test experiences. Give it one test "
+            "experience for each task."
+        )
+    if tasks is not None and not 1 <= tasks <= len(train):
+        raise ValueError(
+            f"The benchmark has {len(train)} tasks, so tasks must be from 1 to that, not {tasks}."
+        )
+    return train[:tasks], test[:tasks]
+
+
 @lru_cache(maxsize=1)
 def hold_out(scenario: CLScenario, share: float) -> CLScenario:
     """The same tasks, tested on a `share` of their training examples, which they no longer train on."""
@@ -106,7 +122,7 @@ PERMUTED_DIGITS = Benchmark(
     "permuted-digits",
     permuted_digits,
     partial(paper_mlp, 8 * 8),
-    settings={"tasks": 10, "epochs": 5, "batch_size": 32},
+    settings={"tasks": 10, "epochs": 15, "batch_size": 32},
 )
 
 PERMUTED_MNIST = Benchmark(

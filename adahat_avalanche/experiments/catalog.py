@@ -10,7 +10,7 @@ BENCHMARKS = {
     "split-cifar100": f"{_BENCHMARKS}:SPLIT_CIFAR100",
 }
 
-METHODS = {
+HAT_FAMILY = {
     "adahat": f"{_STRATEGIES}:AdaHAT",
     "hat": f"{_STRATEGIES}:HAT",
     "hat-random": f"{_STRATEGIES}:HATRandom",
@@ -18,6 +18,9 @@ METHODS = {
     "hat-const-1": f"{_STRATEGIES}:HATConst1",
     "adahat-no-sum": f"{_STRATEGIES}:AdaHATNoSum",
     "adahat-no-reg": f"{_STRATEGIES}:AdaHATNoReg",
+}
+
+BASELINES = {
     "ewc": f"{_BASELINES}:ewc",
     "lwf": f"{_BASELINES}:lwf",
     "si": f"{_BASELINES}:si",
@@ -26,6 +29,8 @@ METHODS = {
     "finetuning": f"{_BASELINES}:finetuning",
     "freezing": f"{_BASELINES}:freezing",
 }
+
+METHODS = HAT_FAMILY | BASELINES
 
 REFERENCES = ("joint", "independent", "random")
 

@@ -60,4 +60,22 @@ class MultiHeadNetwork(MultiTaskModule):
 
 
 def with_task_heads(network: nn.Module) -> nn.Module:
-    return network if isinstance(network, MultiTaskModule) else MultiHeadNetwork(network)
+    """`network` as a multi-task model whose predictions for a task come from that task's classes alone."""
+    if not isinstance(network, MultiTaskModule):
+        return MultiHeadNetwork(network)
+    network.register_forward_pre_hook(_label_as_int)
+    return network
+
+
+def _label_as_int(network: nn.Module, args: tuple) -> tuple:
+    # Given a tensor of task labels, Avalanche pads a smaller head's logits with zeros, which can win.
+    if len(args) == 2 and isinstance(args[1], Tensor) and len(args[1].unique()) == 1:
+        return args[0], int(args[1][0])
+    return args
+
+
+def shared_parameters(network: nn.Module) -> dict[str, nn.Parameter]:
+    """The trainable parameters outside the heads."""
+    heads = (module for module in network.modules() if isinstance(module, MultiHeadClassifier))
+    own = {parameter for head in heads for parameter in head.parameters()}
+    return {name: p for name, p in network.named_parameters() if p.requires_grad and p not in own}

@@ -142,7 +142,7 @@ def group_by_variant(results: Sequence[Result]) -> dict[str, list[Result]]:
 
 
 def _varying(results: Sequence[Result], names: Iterable[str]) -> list[str]:
-    return [name for name in names if len({result.settings.get(name) for result in results}) > 1]
+    return [name for name in names if len({r.settings[name] for r in results if name in r.settings}) > 1]
 
 
 def _order(result: Result, name: str) -> tuple[float, str]:

@@ -1,0 +1,124 @@
+"""What each command does and prints. Each imports what it needs, since `report` can do without torch."""
+
+import sys
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+
+from matplotlib.figure import Figure
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
+
+from adahat_avalanche.experiments.figures import plot_accuracy_matrix
+from adahat_avalanche.experiments.report import report as write_report
+from adahat_avalanche.experiments.results import FILE_NAME, Result, load_results
+from adahat_avalanche.experiments.tables import terminal_table
+from adahat_avalanche.files import atomic_write
+from adahat_avalanche.scores import average_accuracy, backward_transfer
+
+
+def run(arguments: Namespace) -> int:
+    with _progress_bars() as bars:
+        tasks_bar = bars.add_task("Loading", total=None)
+        from adahat_avalanche.experiments.jobs import Job, find_benchmark, find_method
+        from adahat_avalanche.experiments.runs import execute
+
+        changes = {name: values[0] for name, values in arguments.settings.items()}
+        job = Job.of(find_benchmark(arguments.benchmark), *find_method(arguments.method)).changed(changes)
+        out = arguments.out or Path("runs", arguments.benchmark, job.folder)
+        steps_bar = bars.add_task("Steps", visible=False)
+
+        def show(task: int, step: int, steps: int) -> None:
+            bars.update(tasks_bar, description="Tasks", completed=task, total=job.settings["tasks"])
+            bars.update(steps_bar, completed=step, total=steps, visible=True)
+            if step == 1:
+                bars.reset(steps_bar)
+            if step == steps and not bars.console.is_terminal:
+                bars.console.print(f"Trained task {task + 1} of {job.settings['tasks']}")
+
+        result = execute(job, out, show)
+
+    Console().print(_task_table(result))
+    print(f"Average accuracy (AA): {average_accuracy(result.accuracy):.2%}")
+    if len(result.accuracy) > 1:
+        print(f"Backward transfer (BWT): {backward_transfer(result.accuracy):+.2%}")
+    figure = Figure(layout="constrained")
+    plot_accuracy_matrix(result.accuracy, ax=figure.subplots()).set_title(_title(result))
+    with atomic_write(out / "accuracy.png") as file:
+        figure.savefig(file, format="png", dpi=150)
+    print(f"Results: {out / FILE_NAME}\nPlot: {out / 'accuracy.png'}")
+    return 0
+
+
+def compare(arguments: Namespace) -> int:
+    out = arguments.out or Path("runs", f"compare-{arguments.benchmark}")
+    with _progress_bars() as bars:
+        bar = bars.add_task("Loading", total=None)
+        from adahat_avalanche.experiments import sweeps
+
+        def show(done: int, total: int) -> None:
+            bars.update(bar, description="Runs", completed=done, total=total)
+            if not bars.console.is_terminal:
+                bars.console.print(f"{done} of {total} runs done")
+
+        settings, failure = dict(arguments.settings), None
+        try:
+            results = sweeps.sweep(
+                sweeps.plan(
+                    arguments.benchmark,
+                    arguments.methods,
+                    settings.pop("seed", arguments.seeds),
+                    arguments.references,
+                    settings,
+                ),
+                out,
+                arguments.jobs,
+                arguments.threads,
+                arguments.scheduler,
+                show,
+            )
+        except sweeps.RunsFailedError as error:
+            results, failure = error.results, error
+
+    if results:
+        _show_report(results, out)
+    if failure:
+        print(f"adahat: error: {failure}", file=sys.stderr)
+    return 1 if failure else 0
+
+
+def report(arguments: Namespace) -> int:
+    _show_report(load_results(arguments.directory), arguments.directory)
+    return 0
+
+
+def _show_report(results: Sequence[Result], directory: Path) -> None:
+    Console().print(terminal_table(results))
+    print(f"Report: {write_report(directory)}")
+
+
+def _progress_bars() -> Progress:
+    columns = TextColumn("{task.description:8}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    console = Console(stderr=True)
+    return Progress(
+        *columns, console=console, transient=True, refresh_per_second=4, disable=not console.is_terminal
+    )
+
+
+def _title(result: Result) -> str:
+    return f"{result.method} on {result.settings['benchmark']}"
+
+
+def _task_table(result: Result) -> Table:
+    data = "Validation" if result.settings["validation"] else "Test"
+    table = Table(title=_title(result), caption=f"{data} accuracy, in %", box=box.SIMPLE_HEAD)
+    for heading in ("Task", "Just learned", "At the end", "Change"):
+        table.add_column(heading, justify="right")
+    for task, final in enumerate(result.accuracy[-1]):
+        learned = result.accuracy[task][task]
+        table.add_row(
+            str(task), f"{100 * learned:.1f}", f"{100 * final:.1f}", f"{100 * (final - learned):+.1f}"
+        )
+    return table

@@ -1,0 +1,95 @@
+"""The methods that ours are compared with. Each takes `Naive`'s arguments, and its own settings."""
+
+import math
+import os
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from adahat_avalanche import checkpoints
+from adahat_avalanche.arguments import require_between
+from adahat_avalanche.experiments.baseline_plugins import (
+    FastReplay,
+    Freeze,
+    FrozenTeacherLwF,
+    MergedEWC,
+    SharedMAS,
+    SharedSI,
+)
+from adahat_avalanche.experiments.settings import Settings
+from adahat_avalanche.precision import _DTYPES, MixedPrecision
+
+# The paper's values. Coupled, the decay would outweigh a gradient clipped this short, and no task be learned.
+REGULARISATION: Settings = {"clip_norm": 1e-3, "weight_decay": 3.5e-4, "decoupled": True}
+
+
+class Baseline(MixedPrecision):
+    """`Naive` with mixed precision and checkpoints. As in Avalanche, a plugin makes it another method."""
+
+    def _before_backward(self, **kwargs: Any) -> None:
+        # LwF makes two more forward passes here.
+        with torch.autocast(self.device.type, _DTYPES[self.precision], enabled=self.precision != "fp32"):
+            super()._before_backward(**kwargs)
+
+    def adapt_to(self, experiences: Sequence[Any]) -> None:
+        """Give the model the heads that training on `experiences` would."""
+        self.model.train()
+        for experience in experiences:
+            self.experience = experience
+            self.model_adaptation()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        checkpoints.save(self, path)
+
+    def load(self, path: str | os.PathLike[str], finished: Sequence[Any]) -> None:
+        """Go on, in a fresh strategy, from a checkpoint written after the `finished` experiences."""
+        self.adapt_to(finished)
+        checkpoints.load(self, path)
+        # LwF's teacher and replay's examples follow from the weights and the data, so they are not stored.
+        for plugin in self.plugins:
+            if isinstance(plugin, FrozenTeacherLwF | FastReplay):
+                for task, experience in enumerate(finished):
+                    clock = SimpleNamespace(train_exp_counter=task)
+                    plugin.after_training_exp(
+                        SimpleNamespace(model=self.model, experience=experience, clock=clock)
+                    )
+
+
+def finetuning(**kwargs: Any) -> Baseline:
+    return Baseline(**kwargs)
+
+
+def freezing(**kwargs: Any) -> Baseline:
+    return Baseline(plugins=[Freeze()], **kwargs)
+
+
+def lwf(*, lwf_lambda: float = 0.1, temperature: float = 2.0, **kwargs: Any) -> Baseline:
+    _require_positive("lwf_lambda", lwf_lambda)
+    _require_positive("temperature", temperature)
+    return Baseline(plugins=[FrozenTeacherLwF(lwf_lambda, temperature)], **kwargs)
+
+
+def ewc(*, ewc_lambda: float = 5000.0, **kwargs: Any) -> Baseline:
+    _require_positive("ewc_lambda", ewc_lambda)
+    return Baseline(plugins=[MergedEWC(ewc_lambda)], **kwargs)
+
+
+def si(*, si_lambda: float = 1.0, **kwargs: Any) -> Baseline:
+    _require_positive("si_lambda", si_lambda)
+    return Baseline(plugins=[SharedSI(si_lambda)], **kwargs)
+
+
+def mas(*, mas_lambda: float = 1.0, **kwargs: Any) -> Baseline:
+    _require_positive("mas_lambda", mas_lambda)
+    return Baseline(plugins=[SharedMAS(mas_lambda)], **kwargs)
+
+
+def replay(*, mem_size: int = 200, **kwargs: Any) -> Baseline:
+    require_between("mem_size", mem_size, 1, math.inf)
+    return Baseline(plugins=[FastReplay(int(mem_size))], **kwargs)
+
+
+def _require_positive(name: str, value: float) -> None:
+    require_between(name, value, 0, math.inf, open_below=True)

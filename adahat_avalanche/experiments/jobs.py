@@ -1,0 +1,119 @@
+"""From names and changed settings to a job: everything that one run needs, in a form that a worker takes."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+from urllib.parse import quote
+
+from avalanche.training.templates import SupervisedTemplate
+
+from adahat_avalanche.experiments.baselines import REGULARISATION
+from adahat_avalanche.experiments.benchmarks import Benchmark
+from adahat_avalanche.experiments.catalog import BASELINES, BENCHMARKS, METHODS, REFERENCES
+from adahat_avalanche.experiments.settings import DEFAULTS, Settings, changed, describe
+from adahat_avalanche.experiments.training import StrategyBuilder
+
+_REQUIRED = inspect.Parameter.empty
+_NOT_OWN_SETTINGS = {*inspect.signature(SupervisedTemplate.__init__).parameters, *DEFAULTS, "rule"}
+
+
+@dataclass(frozen=True)
+class Job:
+    """A run that is yet to be made. `build` makes its strategy, and is None for a reference."""
+
+    benchmark: Benchmark
+    build: StrategyBuilder | None
+    settings: Settings
+    defaults: Settings
+
+    @classmethod
+    def of(cls, benchmark: Benchmark, method: str, build: StrategyBuilder | None) -> "Job":
+        """The job with every setting at its default for this benchmark and method."""
+        defaults = {"benchmark": benchmark.name, "method": method, **DEFAULTS}
+        defaults |= REGULARISATION if method in BASELINES else {}
+        defaults |= _own_settings(build) if build else {}
+        defaults = changed(defaults, {**benchmark.settings, **benchmark.tuned.get(method, {})})
+        return cls(benchmark, build, defaults, defaults)
+
+    def changed(self, changes: Mapping[str, Any]) -> "Job":
+        settings = changed(self.settings, changes)
+        for name, value in settings.items():
+            if value is _REQUIRED:
+                raise ValueError(f"{settings['method']} has no default for {name}. Give it as a setting.")
+        return Job(self.benchmark, self.build, settings, self.defaults)
+
+    @property
+    def folder(self) -> Path:
+        """Its place in a sweep, named for what is not at its default: `adahat,alpha=1e-07/seed-0`."""
+        special = {name: value for name, value in self.settings.items() if value != self.defaults[name]}
+        special.pop("seed", None)
+        variant = ",".join([self.settings["method"], *describe(special)])
+        return Path(quote(variant, safe=",=+ "), f"seed-{self.settings['seed']}")
+
+    def build_strategy(self, **arguments: Any) -> SupervisedTemplate:
+        assert self.build is not None
+        own = _own_settings(self.build)
+        changes = {name: self.settings[name] for name in own if self.settings[name] != own[name]}
+        return self.build(**arguments, **changes)
+
+
+def find_benchmark(benchmark: str | Benchmark) -> Benchmark:
+    if isinstance(benchmark, Benchmark):
+        return benchmark
+    if not isinstance(benchmark, str):
+        raise TypeError(
+            f"benchmark must be a name or a Benchmark, not {type(benchmark).__name__}. Wrap an Avalanche "
+            "benchmark: Benchmark(name, scenario=lambda tasks, seed: ..., network=lambda: ...)."
+        )
+    return _look_up("benchmark", benchmark, BENCHMARKS)
+
+
+def find_method(method: str | StrategyBuilder, name: str | None = None) -> tuple[str, StrategyBuilder]:
+    """A method's name and the function that builds its strategy."""
+    if isinstance(method, str):
+        if name not in (None, method):
+            raise ValueError(
+                f"The built-in method {method} cannot be renamed to {name}. Use {method!r} as its key."
+            )
+        return method, _look_up("method", method, METHODS)
+    name = name or getattr(method, "__name__", "")
+    if not name or name == "<lambda>" or name.lower() in (*METHODS, *REFERENCES):
+        raise ValueError(
+            f"Results are stored under a method's name, and {name!r} is missing or is a built-in one. Define "
+            "a function with a name of its own, or give compare a dictionary: methods={'mine': ...}."
+        )
+    return name, method
+
+
+def _look_up(kind: str, name: str, known: Mapping[str, str]) -> Any:
+    if name not in known:
+        raise ValueError(f"There is no {kind} {name!r}. Choose from: {', '.join(known)}.")
+    return resolve_name(known[name])
+
+
+def _own_settings(build: StrategyBuilder) -> Settings:
+    """The arguments that `build` has beyond `Naive`'s, if their defaults can be stored or they have none."""
+    declared = {}
+    unwrapped = build.func if isinstance(build, partial) else build
+    if isinstance(unwrapped, type):  # A class may pass **kwargs on to its bases.
+        for base in reversed(unwrapped.__mro__):
+            if issubclass(base, SupervisedTemplate):
+                declared |= {
+                    name: value for name, value in _defaults(base.__init__).items() if value is not _REQUIRED
+                }
+    declared |= _defaults(build)
+    return {
+        name: value
+        for name, value in declared.items()
+        if name not in _NOT_OWN_SETTINGS
+        and (value is _REQUIRED or isinstance(value, int | float | str | None))
+    }
+
+
+def _defaults(function: StrategyBuilder) -> dict[str, Any]:
+    parameters = inspect.signature(function).parameters.values()
+    return {p.name: p.default for p in parameters if p.kind in (p.KEYWORD_ONLY, p.POSITIONAL_OR_KEYWORD)}

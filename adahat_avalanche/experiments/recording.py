@@ -1,0 +1,51 @@
+"""What a run notes about a gated strategy, for the figures."""
+
+from math import ceil
+from typing import Any
+
+import torch
+from avalanche.core import SupervisedPlugin
+from torch import Tensor
+
+from adahat_avalanche.experiments.results import Result
+
+_CAPACITIES_PER_TASK = 8  # Each costs a pass over the weights.
+_GRID_SIDE = 24
+
+
+class GateRecorder(SupervisedPlugin):
+    """Fills in a result's `capacity`, `rates` and `masks`."""
+
+    def __init__(self, result: Result) -> None:
+        super().__init__()
+        self.result = result
+
+    def after_training_iteration(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        step, steps = steps_of_task(strategy)
+        if (steps - step) % ceil(steps / _CAPACITIES_PER_TASK) == 0:
+            capacity = _rounded(strategy.scaling.capacity(), digits=4)
+            self.result.capacity.append([strategy.clock.train_iterations, capacity])
+        if step == steps:
+            rates = strategy.scaling.rates()
+            self.result.rates = {name: _grid(rate) for name, rate in rates.items() if rate.dim() > 1}
+
+    def after_training(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        masks = strategy.model.masks(strategy.experience.task_labels[0])
+        self.result.masks.append(
+            {gate: "".join(map(str, mask.int().tolist())) for gate, mask in masks.items()}
+        )
+
+
+def steps_of_task(strategy: Any) -> tuple[int, int]:
+    """The steps made and planned in this task, as a plugin that follows Avalanche's clock sees them."""
+    return strategy.clock.train_exp_iterations, len(strategy.dataloader) * strategy.train_epochs
+
+
+def _grid(rate: Tensor) -> list[list[float]]:
+    rate = rate.reshape(*rate.shape[:2], -1)[:, :, 0]
+    rows, columns = (torch.linspace(0, size - 1, min(size, _GRID_SIDE)).round().long() for size in rate.shape)
+    return [[_rounded(value, digits=2) for value in row] for row in rate[rows][:, columns].tolist()]
+
+
+def _rounded(value: float, digits: int) -> float:
+    return float(f"{value:.{digits}g}")

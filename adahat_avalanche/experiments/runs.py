@@ -1,0 +1,186 @@
+"""One run: train on the tasks in turn, test after each, and store enough to go on after an interruption."""
+
+import os
+import platform
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+from avalanche.benchmarks import CLScenario
+from avalanche.core import SupervisedPlugin
+from filelock import FileLock, Timeout
+
+from adahat_avalanche.experiments.baselines import Baseline
+from adahat_avalanche.experiments.benchmarks import Benchmark, first_tasks, hold_out
+from adahat_avalanche.experiments.catalog import DEFAULT_BENCHMARK, DEFAULT_METHOD, METHODS
+from adahat_avalanche.experiments.jobs import Job, find_benchmark, find_method
+from adahat_avalanche.experiments.recording import GateRecorder, steps_of_task
+from adahat_avalanche.experiments.references import independent_accuracy, joint_accuracy, random_accuracy
+from adahat_avalanche.experiments.results import FILE_NAME, Result
+from adahat_avalanche.experiments.settings import DEFAULTS
+from adahat_avalanche.experiments.training import Learner, StrategyBuilder, repeatable, reseed
+from adahat_avalanche.strategies import GatedStrategy
+
+# Called after each step with the task, the steps made in it, and the steps planned for it.
+Progress = Callable[[int, int, int], None]
+
+_LIBRARIES = ("adahat-avalanche", "avalanche-lib", "numpy", "scikit-learn", "torch", "torchvision")
+
+
+def run(
+    benchmark: str | Benchmark = DEFAULT_BENCHMARK,
+    method: str | StrategyBuilder = DEFAULT_METHOD,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    **settings: Any,
+) -> Result:
+    """Train one method on one benchmark, as `adahat run` does.
+
+    Args:
+        benchmark: A built-in benchmark's name, or your own `Benchmark`.
+        method: A built-in method's name, or any function that builds a strategy from `Naive`'s arguments.
+        out: The folder for `result.json` and a checkpoint. A run that is already there is continued.
+        settings: Changes to the defaults, such as `tasks=5, seed=1, alpha=1e-7`.
+    """
+    job = Job.of(find_benchmark(benchmark), *find_method(method)).changed(settings)
+    return execute(job, None if out is None else Path(out))
+
+
+def execute(job: Job, out: Path | None, progress: Progress | None = None) -> Result:
+    if out is None:
+        return _complete(job, _new_result(job), None, progress)
+    with _alone_in(out):
+        result = stored_result(job, out) or _new_result(job)
+        return result if result.finished else _complete(job, result, out, progress)
+
+
+def stored_result(job: Job, out: Path) -> Result | None:
+    """What `out` holds of this job. Raises ValueError if it holds another."""
+    if not (out / FILE_NAME).exists():
+        return None
+    result = Result.load(out)
+    # A setting that is newer than the stored run was, in effect, at its default.
+    stored, wanted = job.defaults | result.settings, job.settings
+    differences = [
+        f"{name}={stored[name]}, not {wanted.get(name)}"
+        for name in stored
+        if stored[name] != wanted.get(name)
+    ]
+    if differences:
+        raise ValueError(
+            f"{out} holds a run with other settings ({'; '.join(differences)}). Choose another output "
+            "folder, or delete that one."
+        )
+    return result
+
+
+def remove_checkpoints(out: Path, but: Path | None = None) -> None:
+    """Delete a run's checkpoints, and the halves of files that a killed process was writing."""
+    for pattern in ("checkpoint-after-*.pt", ".checkpoint-after-*.partial", f".{FILE_NAME}.*.partial"):
+        for path in out.glob(pattern):
+            if path != but:
+                path.unlink()
+
+
+@contextmanager
+def _alone_in(out: Path) -> Iterator[None]:
+    out.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(out / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise ValueError(
+            f"Another process is training in {out}. Wait for it, or choose another folder."
+        ) from None
+    with lock:
+        yield
+
+
+def _new_result(job: Job) -> Result:
+    versions = {"python": platform.python_version(), **{name: version(name) for name in _LIBRARIES}}
+    return Result(job.settings, versions, torch.get_num_threads())
+
+
+def _complete(job: Job, result: Result, out: Path | None, progress: Progress | None) -> Result:
+    settings = job.settings
+    job.benchmark.download()
+    with repeatable():
+        reseed(settings["seed"])  # For a scenario that draws from the global generators.
+        scenario = job.benchmark.scenario(settings["tasks"], settings["seed"])
+        if settings["validation"]:
+            scenario = hold_out(scenario, settings["validation"])
+        if job.build is None:
+            return _measure_reference(job, scenario, result, out)
+        return _train(job, scenario, result, out, progress)
+
+
+def _measure_reference(job: Job, scenario: CLScenario, result: Result, out: Path | None) -> Result:
+    started = time.perf_counter()
+    if result.method == "random":
+        accuracy = random_accuracy(scenario, job.settings["tasks"])
+    else:
+        measure = joint_accuracy if result.method == "joint" else independent_accuracy
+        training = {name: job.settings[name] for name in DEFAULTS if name != "validation"}
+        accuracy = measure(scenario, job.benchmark.network, **training)
+    result.accuracy, result.seconds = [accuracy], [round(time.perf_counter() - started, 2)]
+    if out:
+        result.save(out)
+    return result
+
+
+def _train(
+    job: Job, scenario: CLScenario, result: Result, out: Path | None, progress: Progress | None
+) -> Result:
+    train, test = first_tasks(scenario, job.settings["tasks"])
+    learner = Learner(job.build_strategy, job.benchmark.network, job.settings)
+    strategy = learner.strategy
+    # Another's strategy may keep state that we cannot see, so its run starts again instead.
+    resumable = result.method in METHODS
+    if out and resumable and _checkpoint(out, result).exists():
+        _load(strategy, _checkpoint(out, result), train[: len(result.accuracy)])
+    else:
+        result = _new_result(job)
+    if isinstance(strategy, GatedStrategy):
+        strategy.plugins.append(GateRecorder(result))
+    if progress:
+        strategy.plugins.append(_Reporter(progress))
+
+    for task in range(len(result.accuracy), len(train)):
+        started = time.perf_counter()
+        learner.train(task, train[task])
+        result.accuracy.append(learner.test(test[: task + 1]))
+        result.seconds.append(round(time.perf_counter() - started, 2))
+        result.steps.append(strategy.clock.train_iterations)
+        if out:
+            # In this order, result.json has its checkpoint at whatever moment the process dies.
+            if resumable:
+                strategy.save(_checkpoint(out, result))
+            result.save(out)
+            remove_checkpoints(out, but=_checkpoint(out, result))
+    return result
+
+
+def _checkpoint(out: Path, result: Result) -> Path:
+    return out / f"checkpoint-after-{len(result.accuracy)}.pt"
+
+
+def _load(strategy: Any, path: Path, finished: list[Any]) -> None:
+    try:
+        if isinstance(strategy, Baseline):
+            strategy.load(path, finished)
+        else:
+            strategy.load(path)
+    except ValueError as error:
+        raise ValueError(f"{error} Delete it to train this run from its first task.") from error
+
+
+class _Reporter(SupervisedPlugin):
+    def __init__(self, progress: Progress) -> None:
+        super().__init__()
+        self.progress = progress
+
+    def after_training_iteration(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        self.progress(strategy.clock.train_exp_counter, *steps_of_task(strategy))

@@ -1,0 +1,137 @@
+"""Training and testing under one protocol, so that two runs differ in nothing but their settings."""
+
+import random
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+from avalanche.core import SupervisedPlugin
+from avalanche.training.templates import SupervisedTemplate
+from torch import nn
+
+from adahat_avalanche.experiments.networks import with_task_heads
+from adahat_avalanche.experiments.settings import Settings
+from adahat_avalanche.plugins.fast_data import FastDataPlugin
+from adahat_avalanche.precision import MixedPrecision
+from adahat_avalanche.randomness import preserved_randomness
+from adahat_avalanche.strategies import GatedStrategy
+
+StrategyBuilder = Callable[..., SupervisedTemplate]
+
+_TEST_BATCH_SIZE = 500
+
+
+class Learner:
+    """A fresh network and its strategy. Use it within `repeatable()`, since it seeds the global generators.
+
+    The initial weights follow from the seed, and an epoch's order from the seed, the task and the epoch.
+    So they are the same for every method, and a resumed run draws what an unbroken one would.
+    """
+
+    def __init__(self, build: StrategyBuilder, network: Callable[[], nn.Module], settings: Settings) -> None:
+        self.seed = settings["seed"]
+        reseed(self.seed)
+        self.strategy = _new_strategy(build, with_task_heads(network()), settings)
+        self._protocol = _Protocol(self.seed, settings["clip_norm"])
+        plugins = self.strategy.plugins
+        if not isinstance(self.strategy, GatedStrategy):  # Which has a setting for it.
+            plugins.insert(0, FastDataPlugin())
+        plugins.insert(0, self._protocol)
+        if not self.strategy.evaluator.metrics:  # Even with nothing to measure, it costs time at every step.
+            self.strategy.plugins = [plugin for plugin in plugins if plugin is not self.strategy.evaluator]
+
+    def train(self, task: int, experience: Any) -> None:
+        reseed(self.seed, task)
+        self._protocol.task = task
+        self.strategy.train(experience)
+
+    def test(self, experiences: Sequence[Any]) -> list[float]:
+        self._protocol.accuracies = []
+        self.strategy.eval(list(experiences))
+        return self._protocol.accuracies
+
+
+@contextmanager
+def repeatable() -> Iterator[None]:
+    """Choose deterministic GPU kernels, and leave the caller's random generators as they were."""
+    with preserved_randomness(), torch.backends.cudnn.flags(enabled=True, deterministic=True):
+        yield
+
+
+def reseed(*keys: int) -> None:
+    # The length comes first because SeedSequence does not tell (0,) from (0, 0).
+    seed = int(np.random.SeedSequence([len(keys), *keys]).generate_state(1)[0])
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+def _new_strategy(build: StrategyBuilder, model: nn.Module, settings: Settings) -> SupervisedTemplate:
+    device, precision = settings["device"], settings["precision"]
+    try:
+        torch.empty(1, device=device)
+    except (AssertionError, ImportError, RuntimeError) as error:
+        cause = str(error).splitlines()[0]
+        raise ValueError(
+            f"Cannot use the device {device!r} ({cause}). Choose another, such as cpu."
+        ) from error
+    adam = torch.optim.AdamW if settings["decoupled"] else torch.optim.Adam
+    optimizer = adam(
+        model.to(device).parameters(), settings["lr"], weight_decay=settings["weight_decay"], fused=True
+    )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "No loggers specified")
+        strategy = build(
+            model=model,
+            optimizer=optimizer,
+            criterion=nn.CrossEntropyLoss(),
+            train_mb_size=settings["batch_size"],
+            train_epochs=settings["epochs"],
+            eval_mb_size=_TEST_BATCH_SIZE,
+            device=device,
+            evaluator=None,
+            **({} if precision == "fp32" else {"precision": precision}),
+        )
+    if precision != "fp32" and not isinstance(strategy, MixedPrecision):
+        raise ValueError(f"{type(strategy).__name__} cannot run in {precision}. Use fp32.")
+    return strategy
+
+
+class _Protocol(SupervisedPlugin):
+    def __init__(self, seed: int, clip_norm: float) -> None:
+        super().__init__()
+        self.seed = seed
+        self.clip_norm = clip_norm
+        self.task = 0
+        self.accuracies: list[float] = []
+
+    def before_training_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        strategy.optimizer.state.clear()
+
+    def before_training_epoch(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        reseed(self.seed, self.task, strategy.clock.train_exp_epochs)
+
+    def after_backward(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        if self.clip_norm:
+            trained = [p for group in strategy.optimizer.param_groups for p in group["params"]]
+            nn.utils.clip_grad_norm_(trained, self.clip_norm, foreach=True)
+
+    def after_training_epoch(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        if not strategy.loss.isfinite():
+            raise FloatingPointError(
+                f"The loss of task {self.task} is {strategy.loss.item()}. Lower lr, or the weight of the "
+                "method's penalty."
+            )
+
+    def before_eval_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        self._hits: list[torch.Tensor] = []
+
+    def after_eval_iteration(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        self._hits.append(strategy.mb_output.argmax(dim=1) == strategy.mb_y)
+
+    def after_eval_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        self.accuracies.append(fmean(torch.cat(self._hits).tolist()))
