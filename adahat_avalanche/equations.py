@@ -51,7 +51,7 @@ def free_unit_shares(summative: Tensor) -> Tensor:
 
 def network_sparsity(gates: Tensor, free_shares: Tensor) -> Tensor:
     """Eq. 6: R, the share of the free units that the gates open. It is 0 once no unit is free."""
-    return (gates * free_shares).sum()
+    return gates.dot(free_shares.to(gates.dtype))
 
 
 def importance(rows: Tensor, columns: Tensor) -> Tensor:

@@ -13,7 +13,9 @@ from torch.optim import Optimizer
 
 from adahat_avalanche import checkpoints
 from adahat_avalanche.arguments import require_between
+from adahat_avalanche.callbacks import LeanCallbacks
 from adahat_avalanche.gating import GatedModel
+from adahat_avalanche.gating.linear_kernel import quick_kernel
 from adahat_avalanche.plugins.fast_data import FastDataPlugin
 from adahat_avalanche.plugins.gradient_scaling import GradientScalingPlugin
 from adahat_avalanche.plugins.mask_regularization import MaskRegularizationPlugin
@@ -34,7 +36,7 @@ Evaluator = EvaluationPlugin | Callable[[], EvaluationPlugin] | None
 _CROSS_ENTROPY = nn.CrossEntropyLoss()
 
 
-class GatedStrategy(MixedPrecision):
+class GatedStrategy(MixedPrecision, LeanCallbacks):
     """What the family has in common, and the strategy for a rule of your own.
 
     It takes all of `Naive`'s arguments, in their order, and these:
@@ -130,7 +132,8 @@ class GatedStrategy(MixedPrecision):
 
     def logits(self) -> Tensor:
         # Avalanche drops the task labels on experiences without the attribute, such as validation splits.
-        return self.model(self.mb_x, self.mb_task_id)
+        with quick_kernel(self.model.backbone.large_linears):
+            return self.model(self.mb_x, self.mb_task_id)
 
     def make_optimizer(self, **kwargs: Any) -> None:
         """Nothing: `TaskGatesPlugin` has enrolled the task, and what the user left out stays out."""

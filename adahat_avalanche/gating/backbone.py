@@ -1,12 +1,15 @@
 """A network bound to its plan: the forward pass under a task's gates."""
 
+from functools import partial
+
 import torch
 from avalanche.models import DynamicModule
 from torch import Tensor, nn
 
 from adahat_avalanche.gating.heads import TaskHeads
+from adahat_avalanche.gating.linear_kernel import large_linears
 from adahat_avalanche.gating.live_rows import live_rows, masked
-from adahat_avalanche.gating.plan import Plan
+from adahat_avalanche.gating.plan import Layer, Plan
 from adahat_avalanche.gating.substitution import Slots, call
 from adahat_avalanche.gating.task_state import TaskState
 
@@ -25,6 +28,7 @@ class Backbone:
             if isinstance(module, DynamicModule):
                 module._auto_adapt = False  # Avalanche would add heads whenever it evaluates.
         self.tensors = Slots(net, without=self.heads)
+        self.large_linears = large_linears(self.tensors.modules)
 
     def own_tensors(self) -> dict[str, Tensor]:
         """The network's tensors that belong to the task in training."""
@@ -38,12 +42,18 @@ class Backbone:
     def run_gated(self, x: Tensor, task: int, units: Tensor) -> Tensor:
         """The task in training: soft or binary gates multiply the columns of the weights that read them."""
         gates = self.plan.by_gate(units)
-        weights = {
-            layer.weight: self.tensors[layer.weight] * layer.on_columns(gates[layer.gate])
-            for layer in self.plan.layers
-            if layer.gate is not None
-        }
-        return self._run(x, task, weights, gates)
+        weights, hooks = {}, []
+        try:
+            for layer in self.plan.layers:
+                if layer.gate is not None and layer.gate_input:
+                    hook = partial(_gate_input, layer, gates[layer.gate])
+                    hooks.append(self.net.get_submodule(layer.name).register_forward_pre_hook(hook))
+                elif layer.gate is not None:
+                    weights[layer.weight] = self.tensors[layer.weight] * layer.on_columns(gates[layer.gate])
+            return self._run(x, task, weights, gates)
+        finally:
+            for handle in hooks:
+                handle.remove()
 
     def weights_of(self, state: TaskState) -> dict[str, Tensor]:
         """Every tensor that a finished task runs on. Nothing else can reach its logits."""
@@ -69,3 +79,7 @@ class Backbone:
                 return call(self.net, x, task)
         finally:
             self.heads.request.clear()
+
+
+def _gate_input(layer: Layer, gate: Tensor, module: nn.Module, args: tuple[Tensor]) -> Tensor:
+    return args[0] * layer.on_input(gate, args[0])

@@ -1,5 +1,6 @@
 """Run an example through a network, and see which weights read which activations."""
 
+from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +16,8 @@ from adahat_avalanche.gating.rehearsal import Rehearsal
 _LIKE_ANOTHER = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
 _REORDERING = {"permute", "transpose", "movedim", "swapaxes"}
 _WEIGHTED_MODULES = (nn.Linear, nn.modules.conv._ConvNd)
+_PLAIN_FORWARDS = {kind.forward for kind in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)}
+_USUAL_BATCH = 128
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class _Tracer(TorchFunctionMode):
         self.parameters = parameters
         self.layers: dict[str, Layer] = {}
         self.gates: dict[Any, tuple[str, int]] = {}  # what is read: the gate's name and units
-        self.used: set[str] = set()
+        self.uses: Counter[str] = Counter()
         # Each tensor is kept alive beside its origin, so that no other can take its id.
         self._origins = {id(p): (p, _Origin(frozenset([name]))) for name, p in parameters.items()}
         self._origins[id(example)] = (example, _Origin(activation=True))
@@ -72,7 +75,7 @@ class _Tracer(TorchFunctionMode):
     def _merged(self, inputs: list[Tensor], weighted: bool) -> _Origin:
         origins = [self._origin(tensor) for tensor in inputs]
         parameters = frozenset().union(*(origin.parameters for origin in origins))
-        self.used |= parameters
+        self.uses.update(parameters)
         if weighted or any(origin.activation for origin in origins):
             return _Origin(activation=True, learned=weighted or any(origin.learned for origin in origins))
         return _Origin(parameters)
@@ -156,8 +159,15 @@ def discover(rehearsal: Rehearsal, head: str, changing_buffers: list[str]) -> Pl
     parameters = {name: state[name] for name in names}
     tracer = _Tracer(parameters, rehearsal.example)
     features: list[Tensor] = []
-    hook = net.get_submodule(head).register_forward_pre_hook(lambda _, args: features.append(args[0]))
-    with hook, tracer, torch.no_grad():
+    input_sizes: dict[str, int] = {}
+
+    def note_input(name: str, args: Any) -> None:
+        if name == head:
+            features.append(args[0])
+        elif type(net.get_submodule(name)).forward in _PLAIN_FORWARDS and args:
+            input_sizes[f"{name}.weight"] = args[0].numel() * _USUAL_BATCH // len(rehearsal.example)
+
+    with rehearsal.watching(note_input), tracer, torch.no_grad():
         rehearsal.run(state, example=rehearsal.example)
     flat = not isinstance(net.get_submodule(head), nn.modules.conv._ConvNd)
     head_gate = tracer.gate(head, features[0], features[0].shape[-1 if flat else 1], flat)
@@ -165,8 +175,11 @@ def discover(rehearsal: Rehearsal, head: str, changing_buffers: list[str]) -> Pl
     for name, parameter in parameters.items():
         # A weight that this example never reached may serve other inputs, so it is protected too.
         owner = net.get_submodule(name.rpartition(".")[0])
-        if _is_matrix(parameter) and (name not in tracer.used or isinstance(owner, _WEIGHTED_MODULES)):
+        if _is_matrix(parameter) and (name not in tracer.uses or isinstance(owner, _WEIGHTED_MODULES)):
             tracer.layers.setdefault(name, _ungated(name, parameter))
+    for name, size in input_sizes.items():
+        if name in tracer.layers and tracer.uses[name] == 1 and size < parameters[name].numel():
+            tracer.layers[name] = replace(tracer.layers[name], gate_input=True)
     layers = tuple(_with_bias(layer, parameters) for layer in tracer.layers.values())
     shared = {name for layer in layers for name in (layer.weight, layer.bias)}
     per_task = [name for name in parameters if name not in shared] + changing_buffers

@@ -8,6 +8,7 @@ import torch
 from avalanche.models import IncrementalClassifier, MultiHeadClassifier, MultiTaskModule
 from torch import Tensor, nn
 
+from adahat_avalanche.gating.plan import Axis
 from adahat_avalanche.gating.refusals import Problem
 from adahat_avalanche.gating.rehearsal import Rehearsal
 
@@ -42,10 +43,9 @@ class TaskHeads(MultiHeadClassifier):
         # Networks that squeeze their features lose the batch dimension on a batch of one.
         x = x.movedim(1, -1) if self.on_channels else torch.atleast_2d(x)
         if gate is not None:
-            spread = x.shape[-1] // len(gate)
-            x = x * (gate.repeat_interleave(spread) if spread > 1 else gate)
+            x = x * Axis(-1, len(gate)).spread(gate, x.shape)
         logits = self.classifiers[str(task)](x)
-        if self.masking:
+        if self.masking and not self.classes(task).all():
             logits = logits.masked_fill(self.classes(task) == 0, self.mask_value)
         return logits.movedim(-1, 1) if self.on_channels else logits
 

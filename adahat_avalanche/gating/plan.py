@@ -23,7 +23,7 @@ class Axis:
             return by_row.view(*shape[:2], *[1] * (len(shape) - 2))
         if shape[self.dim] > self.units:  # A flattened feature map: each channel has many columns.
             vector = vector.repeat_interleave(shape[self.dim] // self.units)
-        trailing = len(shape) - self.dim - 1
+        trailing = (-1 - self.dim) % len(shape)
         return vector.view(-1, *[1] * trailing) if trailing else vector
 
 
@@ -37,6 +37,7 @@ class Layer:
     gate: str | None = None
     columns: Axis | None = None
     bias: str | None = None
+    gate_input: bool = False  # The same gate, but cheaper: the module's input is smaller than its weight.
 
     @property
     def name(self) -> str:
@@ -48,6 +49,9 @@ class Layer:
     def on_columns(self, gate: Tensor) -> Tensor:
         assert self.columns is not None
         return self.columns.spread(gate, self.shape)
+
+    def on_input(self, gate: Tensor, x: Tensor) -> Tensor:
+        return Axis(1 - len(self.shape), len(gate)).spread(gate.to(x.dtype), x.shape)
 
 
 @dataclass(frozen=True)

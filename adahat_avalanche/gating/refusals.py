@@ -131,7 +131,7 @@ def stray_parameters(rehearsal: Rehearsal, head: str) -> Iterator[Problem]:
         calls.pop()
 
     state = rehearsal.state()
-    with rehearsal.watching(calls.append, leave), Watch():
+    with rehearsal.watching(lambda name, args: calls.append(name), leave), Watch():
         rehearsal.run(state)
     cause = "uses a trainable tensor from a plain list, attribute or closure"
     remedy = "Register it (nn.Parameter, nn.ParameterList, nn.ModuleList), and read it from there"
@@ -144,7 +144,7 @@ def recomputing(rehearsal: Rehearsal) -> Iterator[Problem]:
     for name in rehearsal.parameter_names:
         state[name].requires_grad_(state[name].is_floating_point())
     calls: list[str] = []
-    with torch.enable_grad(), rehearsal.watching(calls.append):
+    with torch.enable_grad(), rehearsal.watching(lambda name, args: calls.append(name)):
         output = rehearsal.run(state, training=True)
         calls.clear()
         if isinstance(output, Tensor) and output.requires_grad:

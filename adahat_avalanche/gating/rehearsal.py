@@ -46,7 +46,7 @@ class Rehearsal:
     @contextmanager
     def watching(
         self,
-        before: Callable[[str], None] = lambda name: None,
+        before: Callable[[str, Any], None] = lambda name, args: None,
         after: Callable[[str, Any], Any] = lambda name, output: None,
     ) -> Iterator[None]:
         """Report each module's calls by name. What `after` returns replaces the module's output."""
@@ -57,8 +57,8 @@ class Rehearsal:
             yield
 
 
-def _before(report: Callable[[str], None], name: str, module: nn.Module, args: Any) -> None:
-    report(name)
+def _before(report: Callable[[str, Any], None], name: str, module: nn.Module, args: Any) -> None:
+    report(name, args)
 
 
 def _after(report: Callable[[str, Any], Any], name: str, module: nn.Module, args: Any, output: Any) -> Any:

@@ -47,6 +47,7 @@ class TaskStore(nn.Module):
         self.origin = Copies({})  # A pretrained network's own values, from which each task starts.
         self.active_task: int | None = None
         self.scale = 400.0  # s of Eq. 1, which training anneals
+        self.step_gates: Tensor | None = None  # The soft gates of the step under way, computed once.
         self.state_at_start: dict[str, Tensor] = {}
         self._chosen_head = head
         self._backbone: Backbone | None = None
@@ -94,7 +95,7 @@ class TaskStore(nn.Module):
 
     def gates(self) -> Tensor:
         """The soft gates of the task in training, over all gated units."""
-        return attention(self.embedding, self.scale)
+        return attention(self.embedding, self.scale) if self.step_gates is None else self.step_gates
 
     def units(self, task: int) -> Tensor:
         """A task's binary gates, over all gated units."""
@@ -182,6 +183,7 @@ class TaskStore(nn.Module):
         ]
 
     def _update_heads(self) -> None:
+        self.step_gates = None
         heads = self.backbone.heads
         heads.train_only(self.active_task)
         known = {*self.tasks, self.active_task} - {None}

@@ -100,7 +100,6 @@ class GradientScalingPlugin(StepHooks):
         rows, units = rate(self._usage).split_with_sizes(self._sizes)
         return self._model.plan.per_weight(rows, units, torch.maximum)
 
-    @torch.no_grad()
     def _measure_sparsity(self) -> None:
         self._sparsity = network_sparsity(self._model.gates(), self._free_shares).item()
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from adahat_avalanche.arguments import require_between
-from adahat_avalanche.equations import EMBEDDING_LIMIT, annealed_scale, gradient_compensation
+from adahat_avalanche.equations import EMBEDDING_LIMIT, annealed_scale, attention, gradient_compensation
 from adahat_avalanche.gating import GatedModel
 from adahat_avalanche.plugins import task_labels
 from adahat_avalanche.plugins.optimizers import enrol_task, head_group, prefer_fused
@@ -73,7 +73,11 @@ class TaskGatesPlugin(StepHooks):
         self._batch += 1
         self.model.scale = annealed_scale(self._batch, self._batches, self.s_max)
 
+    def before_forward(self, strategy: Any, **kwargs: Any) -> None:
+        self.model.step_gates = attention(self.model.embedding, self.model.scale)
+
     def after_backward(self, strategy: Any, **kwargs: Any) -> None:
+        self.model.step_gates = self.model.gates().detach()
         if not math.isfinite(loss := strategy.loss.item()):
             task = self.model.active_task
             self.model.abandon_task()
@@ -89,6 +93,9 @@ class TaskGatesPlugin(StepHooks):
 
     def post_step(self, optimizer: Optimizer) -> None:
         self.model.embedding.detach().clamp_(-EMBEDDING_LIMIT, EMBEDDING_LIMIT)
+
+    def after_update(self, strategy: Any, **kwargs: Any) -> None:
+        self.model.step_gates = None
 
     def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
         super().after_training_exp(strategy)

@@ -1,0 +1,62 @@
+"""Large linear layers through oneDNN on AMD processors.
+
+PyTorch multiplies fp32 matrices with Intel's MKL, which leaves AVX-512 unused there. oneDNN, which PyTorch
+already uses for convolutions, is up to twice as fast.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_LEAST_WEIGHTS = 2**14  # Below this, the detour through Python costs what it gains.
+
+
+@cache
+def _mkl_is_slow() -> bool:
+    on_amd = "AMD" in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+    return on_amd and torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        of_x, of_weight, of_bias = ctx.needs_input_grad
+        return (
+            gradient @ weight if of_x else None,
+            _Linear.apply(gradient.T, x.T, None) if of_weight else None,
+            gradient.sum(0) if of_bias else None,
+        )
+
+
+def _forward(layer: nn.Linear, input: Tensor) -> Tensor:
+    plain = input.is_cpu and input.dtype is torch.float32 and not torch.is_autocast_enabled("cpu")
+    if plain and input.ndim == 2 and len(input) > 1 and input.is_contiguous() and layer.weight.is_contiguous():
+        return _Linear.apply(input, layer.weight, layer.bias)
+    return nn.Linear.forward(layer, input)
+
+
+def large_linears(modules: Iterable[nn.Module]) -> list[nn.Linear]:
+    """The layers that gain from `quick_kernel` on this machine."""
+    plain = [m for m in modules if type(m) is nn.Linear and "forward" not in vars(m)]
+    return [m for m in plain if m.in_features * m.out_features >= _LEAST_WEIGHTS and _mkl_is_slow()]
+
+
+@contextmanager
+def quick_kernel(layers: list[nn.Linear]) -> Iterator[None]:
+    try:
+        for layer in layers:
+            vars(layer)["forward"] = partial(_forward, layer)
+        yield
+    finally:
+        for layer in layers:
+            vars(layer).pop("forward", None)
