@@ -20,6 +20,11 @@ class AdjustmentRule(ABC):
     `rate` is then asked once per unit instead of once per weight, which is much faster.
     """
 
+    @property
+    def freezes(self) -> bool:
+        """Whether every weight in use always has the rate 0. Any other change to one is then undone too."""
+        return False
+
     @abstractmethod
     def rate(self, importance: Tensor, sparsity: float, task_number: int) -> Tensor:
         """Return a rate for each entry of `importance`, at every training step.
@@ -40,6 +45,10 @@ class ConstantRule(AdjustmentRule):
 
     def __post_init__(self) -> None:
         require_between("A constant rate", self.value, 0, 1)
+
+    @property
+    def freezes(self) -> bool:
+        return self.value == 0
 
     def rate(self, importance: Tensor, sparsity: float, task_number: int) -> Tensor:
         return torch.where(importance > 0, float(self.value), 1.0)

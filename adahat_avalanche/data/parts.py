@@ -1,7 +1,7 @@
 """Takes a data set apart, into runs of examples that share one source array and one chain of transforms."""
 
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from torchvision.datasets import CIFAR10, MNIST
 
 from adahat_avalanche.data.labels import labels_at
 from adahat_avalanche.data.nesting import Unrecognised, reads_like, shares
-from adahat_avalanche.data.transforms import Step, batch_steps, to_unit_range
+from adahat_avalanche.data.transforms import Step, batch_steps, then, to_unit_range
 
 
 @dataclass
@@ -54,7 +54,7 @@ class Part:
             self.add_transforms(transform)
 
     def add_transforms(self, of_input: Any = None, *of_labels: Any) -> None:
-        self.steps += batch_steps(of_input)
+        self.steps = reduce(then, batch_steps(of_input), self.steps)
         for column, transform in enumerate(of_labels):
             for step in batch_steps(transform):
                 self.labels[column] = step(self.labels[column])
@@ -101,6 +101,7 @@ def _source_part(source: Any, rows: np.ndarray) -> Part:
         raise Unrecognised("The user asked for FFCV's loader.")
     if reads_like(source, TensorDataset, _TensorClassificationDataset):
         return _tensor_part(source, rows)
+    steps: list[Step]
     if reads_like(source, TensorMNIST):
         images, steps = source.data.unsqueeze(1), [partial(to_unit_range, dtype=torch.float32)]
     elif reads_like(source, MNIST):

@@ -53,9 +53,19 @@ def _normalize(transform: transforms.Normalize) -> Step:
     return lambda images: images.sub_(mean.to(images.dtype)).div_(std.to(images.dtype))
 
 
-def _permute_pixels(transform: PixelsPermutation) -> Step:
-    order = torch.as_tensor(transform.permutation)
-    return lambda images: images.flatten(1).gather(1, order.expand(len(images), -1)).view(images.shape)
+def then(steps: list[Step], step: Step) -> list[Step]:
+    """`steps` followed by `step`, except that pixels are permuted while they are still bytes: it is quicker."""
+    if steps and isinstance(step, _PermutePixels) and getattr(steps[-1], "func", None) is to_unit_range:
+        return [*steps[:-1], step, steps[-1]]
+    return [*steps, step]
+
+
+class _PermutePixels:
+    def __init__(self, transform: PixelsPermutation) -> None:
+        self.order = torch.as_tensor(transform.permutation)
+
+    def __call__(self, images: Tensor) -> Tensor:
+        return images.flatten(1).gather(1, self.order.expand(len(images), -1)).view(images.shape)
 
 
 def _random_crop(transform: transforms.RandomCrop) -> Step:
@@ -98,6 +108,6 @@ _BATCH_VERSIONS: dict[type, Callable[[Any], Step]] = {
     transforms.RandomCrop: _random_crop,
     transforms.RandomHorizontalFlip: partial(_random_flip, dim=-1),
     transforms.RandomVerticalFlip: partial(_random_flip, dim=-2),
-    PixelsPermutation: _permute_pixels,
+    PixelsPermutation: _PermutePixels,
     partial: _remap_labels,
 }

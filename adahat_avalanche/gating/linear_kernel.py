@@ -18,14 +18,26 @@ _LEAST_WEIGHTS = 2**14  # Below this, the detour through Python costs what it ga
 @cache
 def _mkl_is_slow() -> bool:
     on_amd = "AMD" in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
-    return on_amd and torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return (
+        on_amd
+        and torch.backends.mkldnn.is_available()
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    )
+
+
+def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return (_Linear.apply if torch.is_grad_enabled() else _multiply)(x, weight, bias)
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+        return _multiply(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -33,15 +45,21 @@ class _Linear(torch.autograd.Function):
         of_x, of_weight, of_bias = ctx.needs_input_grad
         return (
             gradient @ weight if of_x else None,
-            _Linear.apply(gradient.T, x.T, None) if of_weight else None,
+            _linear(gradient.T, x.T, None) if of_weight else None,
             gradient.sum(0) if of_bias else None,
         )
 
 
 def _forward(layer: nn.Linear, input: Tensor) -> Tensor:
     plain = input.is_cpu and input.dtype is torch.float32 and not torch.is_autocast_enabled("cpu")
-    if plain and input.ndim == 2 and len(input) > 1 and input.is_contiguous() and layer.weight.is_contiguous():
-        return _Linear.apply(input, layer.weight, layer.bias)
+    if (
+        plain
+        and input.ndim == 2
+        and len(input) > 1
+        and input.is_contiguous()
+        and layer.weight.is_contiguous()
+    ):
+        return _linear(input, layer.weight, layer.bias)
     return nn.Linear.forward(layer, input)
 
 

@@ -22,7 +22,7 @@ _STILL_AT_ZERO = (SGD, Adam, AdamW)
 class GradientScalingPlugin(StepHooks):
     """Eq. 3 and 8: multiplies each shared weight's gradient, and its decay, by the rule's rate.
 
-    A weight whose rate is 0 does not move, whatever the optimizer.
+    Under HAT's rule a weight in use does not move, whatever the optimizer.
 
     Args:
         rule: By default AdaHAT's.
@@ -105,12 +105,9 @@ class GradientScalingPlugin(StepHooks):
 
     @torch.no_grad()
     def _restore_frozen(self) -> None:
-        if self.rule.monotone and self.rule.rate(self._usage, self._sparsity, self._task_number).all():
-            return
-        with preserved_randomness():
-            for name, rate in self._rates():
-                weight = self._model.backbone.tensors[name]
-                torch.where(rate == 0, self._model.state_at_start[f"net.{name}"], weight, out=weight)
+        for name, rate in self._rates() if self.rule.freezes else []:
+            weight = self._model.backbone.tensors[name]
+            torch.where(rate == 0, self._model.state_at_start[f"net.{name}"], weight, out=weight)
 
     def _require_sound_rates(self, optimizer: Optimizer, decay: WeightDecay) -> None:
         with preserved_randomness():
