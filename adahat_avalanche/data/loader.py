@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,12 @@ def accelerate(stock: Any) -> Any:
     return stock if _reader_for(stock, check=True) is None else FastLoader(stock)
 
 
+def fetched_in_batches(dataset: Any) -> Any:
+    """A stand-in for `dataset`, for code that calls `DataLoader(dataset, collate_fn=dataset.collate_fn)`."""
+    loader = batches(dataset, 1)
+    return _BatchFetcher(dataset) if isinstance(loader, FastLoader) else dataset
+
+
 class FastLoader:
     """Serves the batches of `stock`, whose samplers still choose the examples."""
 
@@ -67,6 +74,23 @@ class FastLoader:
         if name.startswith("_") or name == "stock":
             raise AttributeError(name)
         return getattr(self.stock, name)
+
+
+class _BatchFetcher:
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+
+    @cached_property
+    def _reader(self) -> "_BatchReader":  # Built on first use, since it cannot be sent to a worker process.
+        return _BatchReader(self.dataset)
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitems__(self, positions: list[int]) -> list[Tensor]:
+        return self._reader.read(np.array(positions))
+
+    collate_fn = list  # The batch is whole already.
 
 
 class _BatchReader:

@@ -4,11 +4,12 @@ import pytest
 import torch
 from avalanche.benchmarks import benchmark_with_validation_stream
 from avalanche.benchmarks.classic import PermutedMNIST
+from avalanche.benchmarks.datasets.external_datasets.mnist import TensorMNIST
 from avalanche.benchmarks.utils.data_loader import ReplayDataLoader, TaskBalancedDataLoader
 from avalanche.core import SupervisedPlugin
 from avalanche.models import SimpleMLP
 from avalanche.training import EWC, JointTraining, LwF, Naive
-from avalanche.training.plugins import ReplayPlugin
+from avalanche.training.plugins import EWCPlugin, ReplayPlugin
 
 from adahat_avalanche.data import FastLoader
 from adahat_avalanche.plugins.fast_data import FastDataPlugin
@@ -68,6 +69,16 @@ def test_a_seeded_run_learns_the_same_weights(benchmark, run):
     weights, loaders = train(benchmark, [FastDataPlugin()], **run)
     assert {type(loader) for loader in loaders} == {FastLoader}
     torch.testing.assert_close(weights, train(benchmark, [], **run)[0], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_ewc_measures_importance_on_whole_batches(benchmark, order, monkeypatch):
+    fetched, fetch = [], TensorMNIST.__getitem__
+    monkeypatch.setattr(TensorMNIST, "__getitem__", lambda self, row: fetched.append(row) or fetch(self, row))
+    ewc = EWCPlugin(ewc_lambda=1)
+    train(benchmark, [FastDataPlugin(), ewc][::order])
+    assert len(ewc.importances) == 2
+    assert len(fetched) < len(benchmark.train_stream[0].dataset)
 
 
 def test_experiences_without_task_labels_are_served_too(benchmark):
