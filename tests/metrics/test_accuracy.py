@@ -7,10 +7,12 @@ from avalanche.benchmarks.scenarios.deprecated.generators import dataset_benchma
 from avalanche.benchmarks.scenarios.online import split_online_stream
 from avalanche.benchmarks.utils.classification_dataset import _make_taskaware_tensor_classification_dataset
 from avalanche.core import SupervisedPlugin
+from avalanche.models import MTSimpleMLP
 from avalanche.training import JointTraining, Naive
 from avalanche.training.plugins import EvaluationPlugin
 from torch import nn
 
+from adahat_avalanche import HAT, permuted_digits
 from adahat_avalanche.metrics import AverageAccuracy, BackwardTransfer, ForgettingRatio, ForwardTransfer
 
 # Row n: the accuracy on every task, trained or not, after training n.
@@ -220,3 +222,23 @@ def test_state_is_plain_data_and_carries_a_run_on():
 def test_bad_references_fail_before_any_training(metric, arguments, message):
     with pytest.raises(ValueError, match=message):
         metric(*arguments)
+
+
+def test_a_checkpoint_carries_the_metrics(tmp_path):
+    def hat():
+        torch.manual_seed(0)
+        model = MTSimpleMLP(input_size=64, hidden_size=16)
+        optimizer = torch.optim.Adam(model.parameters())
+        return HAT(
+            model=model, optimizer=optimizer, train_mb_size=300, eval_mb_size=450, evaluator=all_metrics
+        )
+
+    benchmark, unbroken = permuted_digits(3), hat()
+    run(unbroken, benchmark, [0, 1])
+    unbroken.save(tmp_path / "checkpoint.pt")
+    (expected,) = run(unbroken, benchmark, [2])
+    resumed = hat()
+    resumed.load(tmp_path / "checkpoint.pt")
+    assert run(resumed, benchmark, [2]) == [expected]
+    assert expected.keys() == FINAL.keys()
+    assert expected["BackwardTransfer"] == 0
