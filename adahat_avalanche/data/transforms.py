@@ -54,7 +54,7 @@ def _normalize(transform: transforms.Normalize) -> Step:
 
 
 def then(steps: list[Step], step: Step) -> list[Step]:
-    """`steps` followed by `step`, except that pixels are permuted while they are still bytes: it is quicker."""
+    """`steps` followed by `step`, except that pixels are permuted while still bytes, which is quicker."""
     if steps and isinstance(step, _PermutePixels) and getattr(steps[-1], "func", None) is to_unit_range:
         return [*steps[:-1], step, steps[-1]]
     return [*steps, step]
