@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import torch
 from avalanche.core import BasePlugin
@@ -32,7 +32,7 @@ from adahat_avalanche.rules import (
 )
 
 Criterion = Callable[[Tensor, Tensor], Tensor]
-Evaluator = EvaluationPlugin | Callable[[], EvaluationPlugin] | None
+Evaluator: TypeAlias = EvaluationPlugin | Callable[[], EvaluationPlugin] | None
 _CROSS_ENTROPY = nn.CrossEntropyLoss()
 
 
@@ -156,7 +156,7 @@ class HATConst1(GatedStrategy):
 
 
 class _AlphaStrategy(GatedStrategy):
-    rule_for_alpha: ClassVar[Callable[[float], AdjustmentRule]]
+    rule_for_alpha: ClassVar[type[AdaptiveRule | ConstantRule]]
 
     # Avalanche maps positional arguments onto this signature, so it repeats `Naive`'s.
     def __init__(
@@ -187,7 +187,7 @@ class _AlphaStrategy(GatedStrategy):
             plugins=plugins,
             evaluator=evaluator,
             eval_every=eval_every,
-            rule=type(self).rule_for_alpha(alpha),
+            rule=self.rule_for_alpha(alpha),
             **kwargs,
         )
 

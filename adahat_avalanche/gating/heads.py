@@ -55,15 +55,15 @@ class TaskHeads(MultiHeadClassifier):
     def grow(self, task: int, classes: list[int]) -> None:
         """Give the task a head that covers these classes, keeping what its head has learned."""
         like = self.classifiers["0"].classifier.weight
-        mode, self.training = self.training, True  # Avalanche unmasks classes in training mode only.
+        self.train()  # Avalanche unmasks classes in training mode only. Heads have no other use for a mode.
         self.adaptation(SimpleNamespace(task_labels=[task], classes_in_this_experience=classes))
-        self.training = mode
         self.classifiers[str(task)].to(like)
 
     def renew(self, task: int, width: int) -> None:
         """Give the task a freshly drawn head of this width, with no class unmasked."""
         like = self.classifiers["0"].classifier.weight
-        head = IncrementalClassifier(self.in_features, width, masking=False, auto_adapt=False)
+        head = IncrementalClassifier(self.in_features, self.starting_out_features, False, auto_adapt=False)
+        head.adaptation(SimpleNamespace(classes_in_this_experience=[width - 1]))  # As a trained one grew.
         self.classifiers[str(task)] = head.to(like)
         self.register_buffer(f"active_units_T{task}", like.new_zeros(width, dtype=torch.int8))
 
@@ -72,9 +72,8 @@ class TaskHeads(MultiHeadClassifier):
         for task in set(map(int, self.classifiers)) - set(widths):
             del self.classifiers[str(task)]
             delattr(self, f"active_units_T{task}")
-        for task, width in widths.items():
-            if self.widths().get(task) != width:
-                self.renew(task, width)
+        for task, width in sorted(widths.items() - self.widths().items()):
+            self.renew(task, width)
 
     def widths(self) -> dict[int, int]:
         return {int(task): head.classifier.out_features for task, head in self.classifiers.items()}
@@ -84,7 +83,7 @@ class TaskHeads(MultiHeadClassifier):
             head.requires_grad_(label == str(task)).zero_grad()
 
 
-def _can_be_head(module: nn.Module) -> bool:
+def can_be_head(module: nn.Module | None) -> bool:
     if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d):
         return set(module.kernel_size) == set(module.stride) == {1} and module.groups == 1
     return isinstance(module, (nn.Linear, *_GROWING))
@@ -102,7 +101,7 @@ def find_head(rehearsal: Rehearsal, chosen: str | None) -> str:
                 f"{type(net).__name__} fails on an input of shape {tuple(rehearsal.example.shape)} and type "
                 f"{rehearsal.example.dtype}: {error}. Give it a batch like those that it will train on."
             ) from error
-    candidates = [name for name in called if name and _can_be_head(net.get_submodule(name))]
+    candidates = [name for name in called if name and can_be_head(net.get_submodule(name))]
     if chosen is not None and chosen not in candidates:
         raise ValueError(
             f"head={chosen!r} is not a classifier that {type(net).__name__} calls. Name an nn.Linear or "

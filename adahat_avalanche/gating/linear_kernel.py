@@ -17,7 +17,7 @@ _LEAST_WEIGHTS = 2**14  # Below this, the detour through Python costs what it ga
 
 @cache
 def _mkl_is_slow() -> bool:
-    on_amd = "AMD" in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+    on_amd = "AMD" in getattr(torch.cpu, "get_capabilities", dict[str, str])().get("cpu_name", "")
     return (
         on_amd
         and torch.backends.mkldnn.is_available()

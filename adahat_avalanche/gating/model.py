@@ -46,7 +46,7 @@ class GatedModel(TaskStore, MultiTaskModule):
         With a tensor, every row is as wide as the widest head; classes that its task lacks get -1000.
         """
         if task_labels is None:
-            return self.forward_all_tasks(x)
+            return MultiTaskModule.forward_all_tasks(self, x)
         labels = torch.as_tensor(task_labels)
         if labels.ndim == 0:
             return self.forward_single_task(x, int(labels))

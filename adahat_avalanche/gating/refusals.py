@@ -59,7 +59,7 @@ def unsupported_modules(net: nn.Module, head: str) -> Iterator[Problem]:
 
 def changed(rehearsal: Rehearsal, *, training: bool) -> list[str]:
     """The parameters and buffers that a forward pass writes to."""
-    state = rehearsal.state()
+    state = {name: tensor.clone() for name, tensor in rehearsal.state().items()}
     before = {name: (tensor, tensor._version) for name, tensor in state.items()}
     with torch.no_grad():
         rehearsal.run(state, training=training)
@@ -155,4 +155,4 @@ def recomputing(rehearsal: Rehearsal) -> Iterator[Problem]:
 
 
 def _same(a: Tensor, b: Tensor) -> bool:
-    return a.shape == b.shape and bool(((a == b) | (a.isnan() & b.isnan())).all())
+    return torch.equal(a, b) or torch.equal(a.nan_to_num(), b.nan_to_num())

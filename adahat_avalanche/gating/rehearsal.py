@@ -34,8 +34,10 @@ class Rehearsal:
         return [name for name, tensor in self.slots.items() if isinstance(tensor, nn.Parameter)]
 
     def state(self) -> dict[str, Tensor]:
-        """Copies of the parameters and buffers."""
-        return {name: tensor.detach().clone() for name, tensor in self.slots.items()}
+        """Stand-ins for the parameters, and copies of the buffers."""
+        return {
+            name: t.detach() if isinstance(t, nn.Parameter) else t.clone() for name, t in self.slots.items()
+        }
 
     def run(self, state: dict[str, Tensor], *, training: bool = False, example: Tensor | None = None) -> Any:
         """Run the example on `state`, which ends up with whatever the network did to it."""

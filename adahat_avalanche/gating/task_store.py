@@ -1,9 +1,7 @@
 """The life of a task in a gated network: begun, then finished or abandoned, and saved."""
 
-import json
 import warnings
 from collections.abc import Iterable
-from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -13,12 +11,12 @@ from adahat_avalanche.equations import attention, binary_attention, summative_at
 from adahat_avalanche.gating.backbone import Backbone
 from adahat_avalanche.gating.heads import TaskHeads
 from adahat_avalanche.gating.inspection import inspect
+from adahat_avalanche.gating.layout import Layout
 from adahat_avalanche.gating.plan import Plan
 from adahat_avalanche.gating.substitution import device_of
 from adahat_avalanche.gating.task_state import Copies, TaskState
 from adahat_avalanche.randomness import preserved_randomness
 
-STATE_FORMAT = 1
 OPEN_EMBEDDING = 0.1
 """Where a pretrained network's gates start: open, yet near enough to 0 for a task to close some."""
 
@@ -190,66 +188,39 @@ class TaskStore(nn.Module):
         self.known_train_tasks_labels = heads.known_train_tasks_labels = known
         self.max_class_label = max(heads.least_width, *heads.widths().values())
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {
+            "step_gates": None
+        }  # They are part of a graph, and cannot be copied.
+
     def get_extra_state(self) -> Tensor:
-        """What a fresh model needs to take this one's shape. It is a tensor, as every tool expects."""
-        layout = {
-            "format": STATE_FORMAT,
-            "pretrained": self.pretrained,
-            "plan": asdict(self.plan) if self.has_gates else None,
-            "head_widths": list(self.backbone.heads.widths().items()) if self.has_gates else [],
-            "tasks": self.tasks,
-            "active_task": self.active_task,
-        }
-        return torch.frombuffer(bytearray(json.dumps(layout), "ascii"), dtype=torch.uint8)
+        plan = self.plan if self.has_gates else None
+        widths = self.backbone.heads.widths() if self.has_gates else {}
+        return Layout(self.pretrained, plan, widths, self.tasks, self.active_task).to_tensor()
 
     def set_extra_state(self, state: Tensor) -> None:
         """Nothing is left to do: `_load_from_state_dict` has taken the shape, before any tensor loads."""
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
         if f"{prefix}_extra_state" in state_dict:
-            layout = json.loads(bytes(state_dict[f"{prefix}_extra_state"].tolist()))
-            if layout["format"] > STATE_FORMAT:
-                raise ValueError("This state was saved by a newer adahat-avalanche. Upgrade to load it.")
-            if layout["plan"] is not None:
-                plan = Plan.from_dict(layout["plan"])
-                self._require_fit(plan, state_dict, f"{prefix}net.")
-                with preserved_randomness():
-                    self._take_shape(plan, layout)
+            layout = Layout.from_tensor(state_dict[f"{prefix}_extra_state"])
+            layout.require_fit(self.net, self.plan if self.has_gates else None, state_dict, f"{prefix}net.")
+            with preserved_randomness():
+                self._take_shape(layout)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
-    def _require_fit(self, plan: Plan, state_dict: Any, prefix: str) -> None:
-        def shapes(state: Any, prefix: str) -> dict[str, Any]:
-            return {
-                key.removeprefix(prefix): None if nn.parameter.is_lazy(value) else tuple(value.shape)
-                for key, value in state.items()
-                if key.startswith(prefix) and not key.startswith(f"{prefix}{plan.head}.")
-                if isinstance(value, Tensor)
-            }
-
-        saved, own = shapes(state_dict, prefix), shapes(self.net.state_dict(keep_vars=True), "")
-        for name in own | saved:
-            here, there = own.get(name, "missing"), saved.get(name, "missing")
-            if here not in (None, there):
-                raise ValueError(
-                    f"This state is from another network: {name} is {there} there and {here} here. "
-                    "Build the network that it was saved from."
-                )
-
-    def _take_shape(self, plan: Plan, layout: dict[str, Any]) -> None:
-        if self.has_gates and plan != self.plan:
-            raise ValueError(
-                "This state is from a network with other gates. Build the network that it was saved from, "
-                "and give it no `example_input`."
-            )
-        self.pretrained = layout["pretrained"]
+    def _take_shape(self, layout: Layout) -> None:
+        self.pretrained = layout.pretrained
+        if layout.plan is None:
+            return
         if not self.has_gates:
-            self._adopt(plan)
+            self._adopt(layout.plan)
         own = self.backbone.own_tensors()
         self.origin = Copies(own if self.pretrained else {})
-        rows = self.embedding.new_zeros(sum(plan.row_counts), dtype=torch.bool)
+        rows = self.embedding.new_zeros(sum(self.plan.row_counts), dtype=torch.bool)
         self.finished = nn.ModuleDict(
-            {str(task): TaskState(self.embedding, rows.clone(), own) for task in layout["tasks"]}
+            {str(t): TaskState(self.embedding, rows.clone(), own) for t in layout.tasks}
         )
-        self.backbone.heads.resize(dict(layout["head_widths"]))
-        self.active_task = layout["active_task"]
+        self.backbone.heads.resize(layout.head_widths)
+        self.active_task = layout.active_task
         self._update_heads()

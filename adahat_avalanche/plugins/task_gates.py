@@ -35,7 +35,7 @@ class TaskGatesPlugin(StepHooks):
         self._head_group: int | None = None
         self._head: list[Tensor] = []
         self._batch = self._batches = 0
-        self._random_state: dict[str, Any] = {}
+        self._random_state = random_state()  # It may join a strategy during `before_eval`.
 
     @classmethod
     def join(cls, strategy: Any) -> None:
