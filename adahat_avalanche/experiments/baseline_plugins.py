@@ -64,7 +64,8 @@ class MergedEWC(EWCPlugin, _Checkpointed):
         super().__init__(ewc_lambda, mode="online", decay_factor=1.0)
         importances, anchors = self.memory = [{}, {}]
         # Avalanche looks them up by the previous task's number.
-        self.importances, self.saved_params = defaultdict(lambda: importances), defaultdict(lambda: anchors)
+        self.importances: dict[int, dict[str, ParamData]] = defaultdict(lambda: importances)
+        self.saved_params: dict[int, dict[str, ParamData]] = defaultdict(lambda: anchors)
 
     def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
         model, dataset = strategy.model, _ShuffledBatches(strategy)

@@ -1,4 +1,7 @@
-"""The methods that ours are compared with. Each takes `Naive`'s arguments, and its own settings."""
+"""The methods that ours are compared with. Each takes `Naive`'s arguments, and its own settings.
+
+The defaults are the paper's. It has no SI or MAS, so theirs are the values tuned on Permuted MNIST.
+"""
 
 import math
 import os
@@ -76,12 +79,12 @@ def ewc(*, ewc_lambda: float = 5000.0, **kwargs: Any) -> Baseline:
     return Baseline(plugins=[MergedEWC(ewc_lambda)], **kwargs)
 
 
-def si(*, si_lambda: float = 1.0, **kwargs: Any) -> Baseline:
+def si(*, si_lambda: float = 30.0, **kwargs: Any) -> Baseline:
     _require_positive("si_lambda", si_lambda)
     return Baseline(plugins=[SharedSI(si_lambda)], **kwargs)
 
 
-def mas(*, mas_lambda: float = 1.0, **kwargs: Any) -> Baseline:
+def mas(*, mas_lambda: float = 0.01, **kwargs: Any) -> Baseline:
     _require_positive("mas_lambda", mas_lambda)
     return Baseline(plugins=[SharedMAS(mas_lambda)], **kwargs)
 

@@ -118,11 +118,18 @@ def hold_out(scenario: CLScenario, share: float) -> CLScenario:
     return dataset_benchmark(kept, held)
 
 
+# The tuned values come from benchmarks/tune_baselines.py.
 PERMUTED_DIGITS = Benchmark(
     "permuted-digits",
     permuted_digits,
     partial(paper_mlp, 8 * 8),
     settings={"tasks": 10, "epochs": 15, "batch_size": 32},
+    tuned={
+        "ewc": {"ewc_lambda": 3000},
+        "lwf": {"lwf_lambda": 30},
+        "si": {"si_lambda": 10000},
+        "mas": {"mas_lambda": 0.3},
+    },
 )
 
 PERMUTED_MNIST = Benchmark(
@@ -130,6 +137,12 @@ PERMUTED_MNIST = Benchmark(
     _permuted_mnist,
     partial(paper_mlp, 28 * 28),
     settings={"tasks": 20, "epochs": 2, "batch_size": 128},
+    tuned={
+        "ewc": {"ewc_lambda": 1000},
+        "lwf": {"lwf_lambda": 30},
+        "si": {"si_lambda": 30},
+        "mas": {"mas_lambda": 0.01},
+    },
     download=partial(_download, "mnist", get_mnist_dataset),
 )
 

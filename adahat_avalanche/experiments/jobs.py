@@ -81,7 +81,7 @@ def find_method(method: str | StrategyBuilder, name: str | None = None) -> tuple
             )
         return method, _look_up("method", method, METHODS)
     name = name or getattr(method, "__name__", "")
-    if not name or name == "<lambda>" or name.lower() in (*METHODS, *REFERENCES):
+    if not name or name == "<lambda>" or name in (*METHODS, *REFERENCES):
         raise ValueError(
             f"Results are stored under a method's name, and {name!r} is missing or is a built-in one. Define "
             "a function with a name of its own, or give compare a dictionary: methods={'mine': ...}."
@@ -97,14 +97,12 @@ def _look_up(kind: str, name: str, known: Mapping[str, str]) -> Any:
 
 def _own_settings(build: StrategyBuilder) -> Settings:
     """The arguments that `build` has beyond `Naive`'s, if their defaults can be stored or they have none."""
-    declared = {}
+    declared: Settings = {}
     unwrapped = build.func if isinstance(build, partial) else build
-    if isinstance(unwrapped, type):  # A class may pass **kwargs on to its bases.
-        for base in reversed(unwrapped.__mro__):
-            if issubclass(base, SupervisedTemplate):
-                declared |= {
-                    name: value for name, value in _defaults(base.__init__).items() if value is not _REQUIRED
-                }
+    for base in reversed(getattr(unwrapped, "__mro__", ())):  # A class may pass **kwargs on to its bases.
+        if SupervisedTemplate in base.__mro__:
+            inherited = _defaults(base.__init__)
+            declared |= {name: value for name, value in inherited.items() if value is not _REQUIRED}
     declared |= _defaults(build)
     return {
         name: value

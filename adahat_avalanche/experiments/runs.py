@@ -28,6 +28,7 @@ from adahat_avalanche.strategies import GatedStrategy
 # Called after each step with the task, the steps made in it, and the steps planned for it.
 Progress = Callable[[int, int, int], None]
 
+LOCK_NAME = ".lock"
 _LIBRARIES = ("adahat-avalanche", "avalanche-lib", "numpy", "scikit-learn", "torch", "torchvision")
 
 
@@ -90,7 +91,7 @@ def remove_checkpoints(out: Path, but: Path | None = None) -> None:
 def _alone_in(out: Path) -> Iterator[None]:
     out.mkdir(parents=True, exist_ok=True)
     try:
-        lock = FileLock(out / ".lock").acquire(blocking=False)
+        lock = FileLock(out / LOCK_NAME).acquire(blocking=False)
     except Timeout:
         raise ValueError(
             f"Another process is training in {out}. Wait for it, or choose another folder."
@@ -174,7 +175,7 @@ def _load(strategy: Any, path: Path, finished: list[Any]) -> None:
         else:
             strategy.load(path)
     except ValueError as error:
-        raise ValueError(f"{error} Delete it to train this run from its first task.") from error
+        raise ValueError(f"{error} Or delete it, and the run starts from its first task.") from error
 
 
 class _Reporter(SupervisedPlugin):

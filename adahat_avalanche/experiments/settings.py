@@ -58,7 +58,8 @@ _BY_DEFAULT_TYPE: dict[type, _Requirement] = {int: _NUMBER, float: _NUMBER, bool
 def changed(defaults: Settings, changes: Mapping[str, Any]) -> Settings:
     """`defaults` with `changes` made, once their names and values have been checked."""
     settings = dict(defaults)
-    for name, value in changes.items():
+    for name, given in changes.items():
+        value = given.tolist() if hasattr(given, "tolist") else given  # NumPy's numbers
         if name not in defaults:
             known = ", ".join(sorted(defaults.keys() - {"benchmark", "method"}))
             raise ValueError(f"{defaults['method']} has no setting {name!r}. Its settings are: {known}.")

@@ -2,13 +2,14 @@
 
 import os
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
 
 import loky
+import numpy as np
 
 from adahat_avalanche.experiments import workers
 from adahat_avalanche.experiments.benchmarks import Benchmark
@@ -20,7 +21,7 @@ from adahat_avalanche.experiments.catalog import (
 )
 from adahat_avalanche.experiments.jobs import Job, find_benchmark, find_method
 from adahat_avalanche.experiments.results import Result, with_references
-from adahat_avalanche.experiments.runs import execute, remove_checkpoints, stored_result
+from adahat_avalanche.experiments.runs import LOCK_NAME, execute, remove_checkpoints, stored_result
 from adahat_avalanche.experiments.settings import PROTOCOL
 from adahat_avalanche.experiments.training import StrategyBuilder
 
@@ -99,7 +100,7 @@ def plan(
 
     # The seed changes slowest, so that a worker's next run can keep the tasks that it has built.
     grid = {"seed": range(seeds) if isinstance(seeds, int) else seeds}
-    grid |= {name: value if _is_sweep(value) else [value] for name, value in settings.items()}
+    grid |= {name: value if np.ndim(value) else [value] for name, value in settings.items()}
     for name, values in {"methods": templates, **grid}.items():
         if len(values) == 0:
             raise ValueError(f"There is nothing to run: give at least one value for {name}.")
@@ -110,7 +111,7 @@ def plan(
             )
             raise ValueError(f"None of these methods has a setting {name!r}. They have: {', '.join(known)}.")
 
-    planned = {}
+    planned: dict[Path, Job] = {}
     for values in product(*grid.values()):
         changes = dict(zip(grid, values, strict=True))
         batch = [job.changed(_among(changes, job.settings)) for job in templates]
@@ -141,8 +142,9 @@ def sweep(
     calls = {
         key: partial(execute, planned[key], None if scheduler else folders[key].absolute()) for key in pending
     }
+    outcomes = _outcomes(calls, planned, jobs, threads, scheduler)
     progress(len(results), len(planned))
-    for key, outcome in _outcomes(calls, planned, jobs, threads, scheduler):
+    for key, outcome in outcomes:
         _store(outcome, folders[key])
         if isinstance(outcome, Exception):
             failures[folders[key]] = outcome
@@ -156,11 +158,7 @@ def sweep(
     return finished
 
 
-def _is_sweep(value: Any) -> bool:
-    return isinstance(value, Sequence) and not isinstance(value, str)
-
-
-def _among(settings: Mapping[str, Any], names: Any) -> dict[str, Any]:
+def _among(settings: Mapping[str, Any], names: Container[str]) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if name in names}
 
 
@@ -186,5 +184,6 @@ def _store(outcome: Result | Exception, folder: Path) -> None:
         (folder / "error.txt").write_text("".join(traceback.format_exception(outcome)), encoding="utf-8")
     else:
         outcome.save(folder)
-        (folder / "error.txt").unlink(missing_ok=True)
+        for leftover in ("error.txt", LOCK_NAME):
+            (folder / leftover).unlink(missing_ok=True)
         remove_checkpoints(folder)

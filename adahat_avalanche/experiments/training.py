@@ -16,7 +16,6 @@ from torch import nn
 from adahat_avalanche.experiments.networks import with_task_heads
 from adahat_avalanche.experiments.settings import Settings
 from adahat_avalanche.plugins.fast_data import FastDataPlugin
-from adahat_avalanche.precision import MixedPrecision
 from adahat_avalanche.randomness import preserved_randomness
 from adahat_avalanche.strategies import GatedStrategy
 
@@ -85,7 +84,7 @@ def _new_strategy(build: StrategyBuilder, model: nn.Module, settings: Settings) 
     )
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "No loggers specified")
-        strategy = build(
+        return build(
             model=model,
             optimizer=optimizer,
             criterion=nn.CrossEntropyLoss(),
@@ -96,9 +95,6 @@ def _new_strategy(build: StrategyBuilder, model: nn.Module, settings: Settings) 
             evaluator=None,
             **({} if precision == "fp32" else {"precision": precision}),
         )
-    if precision != "fp32" and not isinstance(strategy, MixedPrecision):
-        raise ValueError(f"{type(strategy).__name__} cannot run in {precision}. Use fp32.")
-    return strategy
 
 
 class _Protocol(SupervisedPlugin):

@@ -1,0 +1,76 @@
+import json
+
+import pytest
+
+from adahat_avalanche import Result, load_results
+from adahat_avalanche.experiments.results import group_by_variant
+
+# Files like this one must stay readable for good.
+VERSION_1 = """{
+  "format_version": 1,
+  "settings": {"benchmark": "b", "method": "hat", "seed": 0, "tasks": 2},
+  "versions": {"torch": "2.6.0"},
+  "threads": 1,
+  "accuracy": [[0.9], [0.9, 0.8]],
+  "seconds": [1.5, 1.25],
+  "steps": [4, 8],
+  "masks": [{"gate": "100"}, {"gate": "001"}],
+  "rates": {"weight": [[0.0, 1.0]]},
+  "capacity": [[4, 1.0], [8, 0.5]]
+}
+"""
+
+
+def result(method="hat", accuracy=((0.9,), (0.9, 0.8)), **settings):
+    settings = {"benchmark": "b", "method": method, "seed": 0, "tasks": 2, **settings}
+    return Result(settings, accuracy=[list(row) for row in accuracy])
+
+
+def test_a_version_1_file_is_read_and_written_back_unchanged(tmp_path):
+    (tmp_path / "result.json").write_text(VERSION_1)
+    stored = Result.load(tmp_path)
+    assert stored.finished
+    assert stored.cumulative_masks()["gate"].tolist() == [[True, False, False], [True, False, True]]
+    stored.save(tmp_path / "copy")
+    assert (tmp_path / "copy" / "result.json").read_text() == VERSION_1
+
+
+def test_a_field_from_a_later_release_is_passed_over(tmp_path):
+    (tmp_path / "result.json").write_text(json.dumps({**json.loads(VERSION_1), "energy": 3}))
+    assert Result.load(tmp_path).accuracy == [[0.9], [0.9, 0.8]]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (VERSION_1[:90], "damaged"),
+        ("[]", "damaged"),
+        (VERSION_1.replace('"method": "hat", ', ""), "damaged"),
+        (VERSION_1.replace('"format_version": 1', '"format_version": 2'), "Upgrade"),
+    ],
+    ids=["cut short", "another program's", "no method", "newer"],
+)
+def test_an_unreadable_file_is_named(tmp_path, text, message):
+    (tmp_path / "result.json").write_text(text)
+    with pytest.raises(ValueError, match=rf"result\.json .*{message}"):
+        load_results(tmp_path)
+
+
+def test_finished_runs_are_loaded_with_the_references_of_their_own_seed(tmp_path):
+    result(seed=0).save(tmp_path / "a")
+    result(seed=1).save(tmp_path / "b")
+    result(seed=2, accuracy=[[0.9]]).save(tmp_path / "unfinished")
+    result("joint", [[0.7, 0.6]], seed=1).save(tmp_path / "joint")
+    assert [run.references for run in load_results(tmp_path)] == [{}, {"joint": [0.7, 0.6]}]
+
+
+def test_a_folder_without_results_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="no finished run"):
+        load_results(tmp_path)
+
+
+def test_labels_name_only_what_tells_variants_apart():
+    sweep = [result("adahat", alpha=alpha, seed=seed) for alpha in (1e-6, 1e-7) for seed in (0, 1)]
+    groups = group_by_variant([result("mine", alpha=1), result("hat"), *sweep])
+    sizes = [(label, len(runs)) for label, runs in groups.items()]
+    assert sizes == [("adahat alpha=1e-07", 2), ("adahat alpha=1e-06", 2), ("hat", 1), ("mine", 1)]

@@ -1,0 +1,126 @@
+import json
+import subprocess
+import sys
+import time
+from urllib.error import URLError
+
+import pytest
+
+from adahat_avalanche import Result, load_results, run
+from adahat_avalanche.cli import main
+
+QUICK = ["--tasks", "2", "--epochs", "1"]
+
+
+def test_the_default_run_keeps_its_tasks_and_survives_a_kill(tmp_path, capsys):
+    process = subprocess.Popen(
+        [sys.executable, "-m", "adahat_avalanche", "run", "--tasks=4", "--out", tmp_path]
+    )
+    while process.poll() is None and not (tmp_path / "result.json").exists():
+        time.sleep(0.01)
+    process.kill()
+    process.wait()
+    killed = Result.load(tmp_path)
+    assert not killed.finished
+
+    assert main(["run", "--tasks=4", "--out", str(tmp_path)]) == 0
+    stored = json.loads((tmp_path / "result.json").read_text())
+    assert stored["seconds"][0] == killed.seconds[0]
+    assert stored["accuracy"] == run(tasks=4).accuracy
+    assert min(stored["accuracy"][-1]) > 0.8
+    assert {"torch", "avalanche-lib"} < stored["versions"].keys()
+    assert f"{100 * stored['accuracy'][-1][0]:.1f}" in capsys.readouterr().out
+    assert (tmp_path / "accuracy.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    "arguments", [["--help"], ["run", "--help"], ["run", "--methd=hat"], ["run", "--method=x"]]
+)
+def test_help_and_mistakes_load_no_heavy_library(arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "adahat_avalanche", *arguments]
+    imported = {
+        line.split("|")[-1].strip()
+        for line in subprocess.run(command, capture_output=True, text=True).stderr.splitlines()
+    }
+    assert "argparse" in imported
+    assert not imported & {"torch", "numpy", "matplotlib"}
+
+
+def test_options_and_set_reach_the_stored_settings(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    main(
+        [
+            "run",
+            "--method=hat",
+            "--seed=3",
+            "--tasks=1",
+            "--epochs=1",
+            "--set",
+            "sparsity=1",
+            "decoupled=true",
+        ]
+    )
+    (result,) = load_results("runs/permuted-digits")
+    changed = {"method": "hat", "seed": 3, "tasks": 1, "epochs": 1, "sparsity": 1.0, "decoupled": True}
+    assert changed.items() < result.settings.items()
+
+
+def test_compare_sweeps_and_report_draws_it_again(tmp_path, capsys):
+    options = ["--methods", "adahat", "--seeds=1", "--jobs=1", "--set", "alpha=1e-7,1e-5", *QUICK]
+    assert main(["compare", *options, "--out", str(tmp_path)]) == 0
+    printed = capsys.readouterr().out
+    assert all(word in printed for word in ("alpha=1e-07", "alpha=1e-05", "FR", "FWT"))
+    (tmp_path / "report.html").unlink()
+    assert main(["report", str(tmp_path)]) == 0
+    assert capsys.readouterr().out == printed
+    assert (tmp_path / "report.html").exists()
+
+
+def test_compare_reports_the_runs_that_finished_beside_one_that_failed(tmp_path, capsys):
+    options = ["--methods", "ewc", "finetuning", "--seeds=1", "--jobs=1", "--no-references", *QUICK]
+    assert main(["compare", *options, "--set", "ewc_lambda=-1", "--out", str(tmp_path)]) == 1
+    printed = capsys.readouterr()
+    assert "finetuning" in printed.out
+    assert "ewc_lambda must be" in printed.err
+
+
+@pytest.mark.parametrize("command", ["run", "compare"])
+@pytest.mark.parametrize(
+    ("benchmark", "module", "name"),
+    [("permuted-mnist", "mnist", "mnist"), ("split-cifar100", "cifar", "cifar100")],
+)
+def test_a_failed_download_is_one_line(command, benchmark, module, name, tmp_path, monkeypatch, capsys):
+    def offline(*args, **kwargs):
+        raise URLError("no route")
+
+    monkeypatch.setattr(f"torchvision.datasets.{module}.download_and_extract_archive", offline)
+    location = f"avalanche.benchmarks.datasets.external_datasets.{module}.default_dataset_location"
+    monkeypatch.setattr(location, lambda name: tmp_path / "data")
+    assert main([command, "--benchmark", benchmark, "--out", str(tmp_path / "out")]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith(f"adahat: error: Could not download {name}")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("run --set alpha", "NAME=VALUE"),
+        ("run --set alpha=1e-7,1e-6", "compare sweeps several"),
+        ("run --set method=hat", "option of its own"),
+        ("run --tasks 2 --set tasks=3", "both --tasks and --set"),
+        ("run --tasks 0", "tasks must be"),
+        ("run --set alpha=nan", "alpha must be a number"),
+        ("run --device gpu", "Cannot use the device"),
+        ("run --tasks 1 --set lr=1e30", "loss"),
+        ("compare --seed 4", "unrecognized"),
+        ("report nowhere", "no finished run"),
+    ],
+)
+def test_a_mistake_is_one_line(arguments, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit) as stop:
+        sys.exit(main(arguments.split()))
+    (line,) = capsys.readouterr().err.splitlines()
+    assert stop.value.code != 0
+    assert line.startswith("adahat: error: ")
+    assert message in line
