@@ -1,7 +1,7 @@
 """The HAT family as Avalanche strategies: the same plugins, each with its own adjustment rule."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar, TypeAlias
 
 import torch
@@ -52,6 +52,7 @@ class GatedStrategy(MixedPrecision, LeanCallbacks):
 
     default_rule: ClassVar[AdjustmentRule] = ConstantRule(0)
     model: GatedModel
+    _saved_while_ending: list[str | os.PathLike[str]] | None = None
 
     def __init__(
         self,
@@ -69,7 +70,7 @@ class GatedStrategy(MixedPrecision, LeanCallbacks):
         rule: AdjustmentRule | None = None,
         s_max: float = 400.0,
         sparsity: float = 0.1,
-        pretrained: bool = False,
+        pretrained: bool | Iterable[str] = False,
         precision: str = "fp32",
         fast_data: bool = True,
         **base_kwargs: Any,
@@ -116,6 +117,8 @@ class GatedStrategy(MixedPrecision, LeanCallbacks):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a checkpoint. If that is interrupted, a file that was at `path` stays as it was."""
         checkpoints.save(self, path)
+        if self._saved_while_ending is not None:
+            self._saved_while_ending.append(path)
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Go on from a checkpoint, with a strategy built as the saved one was."""
@@ -134,6 +137,21 @@ class GatedStrategy(MixedPrecision, LeanCallbacks):
         # Avalanche drops the task labels on experiences without the attribute, such as validation splits.
         with quick_kernel(self.model.backbone.large_linears):
             return self.model(self.mb_x, self.mb_task_id)
+
+    def criterion(self) -> Tensor:
+        if getattr(self._criterion, "label_smoothing", 0):
+            return self._criterion(self.model.backbone.heads.for_smoothing(self.mb_output), self.mb_y)
+        return super().criterion()
+
+    def _after_training_exp(self, **kwargs: Any) -> None:
+        # A plugin that saves here comes before the clock and the schedulers have ended the task.
+        paths = self._saved_while_ending = []
+        try:
+            super()._after_training_exp(**kwargs)
+        finally:
+            self._saved_while_ending = None
+        for path in paths:
+            self.save(path)
 
     def make_optimizer(self, **kwargs: Any) -> None:
         """Nothing: `TaskGatesPlugin` has enrolled the task, and what the user left out stays out."""

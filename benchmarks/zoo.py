@@ -7,6 +7,7 @@ from functools import partial
 import timm
 import torch
 from avalanche.models import MTSimpleCNN, MTSimpleMLP, MTSlimResNet18, SimpleMLP
+from timm.models.tiny_vit import TinyVit
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision import models
@@ -37,7 +38,10 @@ class TextClassifier(nn.Module):
         self.head = nn.Linear(width, 10)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return self.head(self.encoder(self.words(tokens) + self.positions).mean(1))
+        padding = tokens == 240  # A blank last half row.
+        return self.head(
+            self.encoder(self.words(tokens) + self.positions, src_key_padding_mask=padding)[:, :15].mean(1)
+        )
 
 
 class Recurrent(nn.Module):
@@ -147,6 +151,10 @@ ZOO = {
         _ten(models.SwinTransformer, [4, 4], 48, [2, 2], [3, 6], [4, 4]), full_size=models.swin_t
     ),
     "timm RegNetY": Network(_ten(timm.create_model, "regnety_002")),
+    "timm TinyViT": Network(
+        _ten(TinyVit, embed_dims=(32, 64), depths=(1, 2), num_heads=(2, 4), window_sizes=(4, 4)),
+        full_size=_ten(timm.create_model, "tiny_vit_5m_224"),
+    ),
     "text transformer": Network(TextClassifier, as_tokens, partial(TextClassifier, 10_000, 128)),
     "1-d convolutions": Network(conv1d, as_rows),
     "grouped convolutions": Network(grouped, torch.clone),
@@ -154,6 +162,7 @@ ZOO = {
     "tied and called twice": Network(Reusing, torch.clone),
     "LSTM, two layers": Network(partial(Recurrent, nn.LSTM, num_layers=2), as_rows),
     "GRU, bidirectional": Network(partial(Recurrent, nn.GRU, bidirectional=True), as_rows),
+    "RNN with ReLU": Network(partial(Recurrent, nn.RNN, 256, nonlinearity="relu"), as_rows),
     "weight normalisation": Network(weight_normalised, torch.clone),
     "hand-written products": Network(HandWritten, torch.clone),
 }

@@ -78,15 +78,30 @@ def test_loading_takes_a_trained_strategy_back(saved):
     assert same_state(strategy.model.state_dict(), later)
 
 
-def test_a_checkpoint_from_the_middle_of_a_task_keeps_the_finished_ones(saved):
+@pytest.mark.parametrize("following", [2, 3])
+def test_a_checkpoint_from_the_middle_of_a_task_keeps_the_finished_ones(saved, following):
     strategy, path = saved
     strategy.plugins.append(on("after_training_epoch", lambda strategy: strategy.save(path)))
     strategy.train(BENCHMARK.train_stream[3])
     resumed = build()
     resumed.load(path)
-    resumed.train(BENCHMARK.train_stream[3])
+    resumed.train(BENCHMARK.train_stream[following])
     assert resumed.model.tasks == [7, 2, 4]
     assert bits(logits(resumed, 2)) == bits(logits(strategy, 2))
+
+
+def test_a_plugin_may_save_as_a_task_ends(tmp_path):
+    def fresh():
+        net = mlp()
+        optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+        saving = on("after_training_exp", lambda strategy: strategy.save(tmp_path / "model.pt"))
+        schedule = LRSchedulerPlugin(torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.1))
+        return build(net=net, optimizer=optimizer, plugins=[saving, schedule])
+
+    fresh().train(BENCHMARK.train_stream[0])
+    resumed = fresh()
+    resumed.load(tmp_path / "model.pt")
+    assert (resumed.clock.train_exp_counter, resumed.optimizer.param_groups[0]["lr"]) == (1, 0.1)
 
 
 def test_a_checkpoint_is_plain_data_and_grows_by_the_per_task_state(tmp_path):

@@ -10,7 +10,15 @@ from avalanche.benchmarks.scenarios.validation_scenario import benchmark_with_va
 from avalanche.benchmarks.utils import AvalancheDataset
 from avalanche.evaluation.metrics import accuracy_metrics, forgetting_metrics
 from avalanche.logging import TextLogger
-from avalanche.models import IncrementalClassifier, MTSimpleCNN, MTSimpleMLP, SimpleMLP, as_multitask
+from avalanche.models import (
+    IncrementalClassifier,
+    MTSimpleCNN,
+    MTSimpleMLP,
+    MultiHeadClassifier,
+    MultiTaskModule,
+    SimpleMLP,
+    as_multitask,
+)
 from avalanche.training import Naive
 from avalanche.training.plugins import (
     AGEMPlugin,
@@ -43,7 +51,24 @@ from torch.utils.data import TensorDataset
 import adahat_avalanche as ada
 from adahat_avalanche import HAT, AdaHAT
 
+
+class HeadByKeyword(MTSimpleMLP):
+    def forward(self, x, task_labels):
+        return self.classifier(x=self.features(x), task_labels=task_labels)
+
+
+class HeadByMethod(MultiTaskModule):
+    def __init__(self):
+        super().__init__()
+        self.features, self.classifier = mlp()[:-1], MultiHeadClassifier(24)
+
+    def forward_single_task(self, x, task_label):
+        return self.classifier.forward_single_task(self.features(x), task_label)
+
+
 MODELS = {
+    "head by keyword": lambda: HeadByKeyword(12, 64),
+    "head by method": HeadByMethod,
     "Sequential": mlp,
     "SimpleMLP": lambda: SimpleMLP(3, 12, 64),
     "MTSimpleMLP": lambda: MTSimpleMLP(12, 64),
@@ -82,7 +107,7 @@ def test_a_criterion_that_counts_on_the_classifiers_width_still_fits():
 def test_the_users_own_network_never_answers_without_gates(model):
     net = MODELS[model]()
     build(net=net).train(benchmark_of().train_stream[0])
-    arguments = (PROBE, 0) if model in ("MTSimpleMLP", "as_multitask") else (PROBE,)
+    arguments = (PROBE, 0) if isinstance(net, MultiTaskModule) else (PROBE,)
     with pytest.raises(RuntimeError, match=r"strategy\.model"):
         net(*arguments)
 
@@ -191,10 +216,38 @@ def test_avalanches_own_plugins_change_nothing_that_a_finished_task_uses(plugin)
     assert accuracy(strategy, benchmark_of().test_stream[2]) > 0.9
 
 
-def test_a_plugin_that_writes_to_the_weights_cannot_reach_a_finished_task():
+@pytest.mark.parametrize(
+    "event",
+    ["before_training", "before_training_exp", "after_update", "after_training_exp", "after_training"],
+)
+def test_a_plugin_that_writes_to_the_weights_cannot_reach_a_finished_task(event):
+    def shrink(strategy):
+        for parameter in strategy.model.parameters():
+            parameter.data.mul_(0.9)
+
+    train_and_check_others_stay(build(plugins=[on(event, shrink)]), benchmark_of().train_stream)
+
+
+def test_replay_may_leave_a_task_a_single_example():
+    benchmark = benchmark_of([blobs(0), blobs(1, size=49)])
+    train_and_check_others_stay(build(plugins=[ReplayPlugin(16)]), benchmark.train_stream)
+
+
+def test_label_smoothing_does_not_drag_logits_to_the_mask_value():
+    benchmark = benchmark_of([blobs(0, classes=(4, 5))], labels=[1])
+    criterion = nn.CrossEntropyLoss(label_smoothing=0.1)
+    strategy = build(net=SimpleMLP(10, 12, 64, drop_rate=0), criterion=criterion, train_epochs=10)
+    strategy.train(benchmark.train_stream)
+    x, y = blobs(0, classes=(4, 5))
+    assert logits(strategy, 1, x)[:, 4:].abs().max() < 10
+    assert logits(strategy, 1, x).softmax(1)[range(48), y].mean() == pytest.approx(0.95, abs=0.02)
+
+
+def test_saving_the_bare_network_warns_that_the_tasks_are_missing():
     net = mlp()
-    shrink = on("after_update", lambda strategy: net[2].weight.data.mul_(0.99))
-    train_and_check_others_stay(build(net=net, plugins=[shrink]), benchmark_of().train_stream)
+    build(net=net).train(benchmark_of().train_stream[0])
+    with pytest.warns(UserWarning, match=r"strategy\.save"):
+        net.state_dict()
 
 
 def test_early_stopping_on_a_validation_stream_stores_the_best_weights():

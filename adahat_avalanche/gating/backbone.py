@@ -10,16 +10,17 @@ from adahat_avalanche.gating.heads import TaskHeads
 from adahat_avalanche.gating.linear_kernel import large_linears
 from adahat_avalanche.gating.live_rows import live_rows, masked
 from adahat_avalanche.gating.plan import Layer, Plan
+from adahat_avalanche.gating.pretrained import pretrained_norms
 from adahat_avalanche.gating.substitution import Slots, call
 from adahat_avalanche.gating.task_state import TaskState
 
 
 class Backbone:
-    def __init__(self, net: nn.Module, plan: Plan) -> None:
+    def __init__(self, net: nn.Module, plan: Plan, pretrained: list[str]) -> None:
         """Put a head per task in place of the network's classifier, which is its only edit."""
         self.net, self.plan = net, plan
         original = net.get_submodule(plan.head)
-        self.heads = TaskHeads(original)
+        self.heads = TaskHeads(original, plan.head)
         for module in list(net.modules()):
             for name, child in module._modules.items():
                 if child is original:
@@ -28,6 +29,7 @@ class Backbone:
             if isinstance(module, DynamicModule):
                 module._auto_adapt = False  # Avalanche would add heads whenever it evaluates.
         self.tensors = Slots(net, without=self.heads)
+        self.pretrained_norms = pretrained_norms(net, pretrained)
         self.large_linears = large_linears(self.tensors.modules)
 
     def own_tensors(self) -> dict[str, Tensor]:
@@ -50,7 +52,8 @@ class Backbone:
                     hooks.append(self.net.get_submodule(layer.name).register_forward_pre_hook(hook))
                 elif layer.gate is not None:
                     weights[layer.weight] = self.tensors[layer.weight] * layer.on_columns(gates[layer.gate])
-            return self._run(x, task, weights, gates)
+            with self.tensors.evaluating(self.pretrained_norms):
+                return self._run(x, task, weights, gates)
         finally:
             for handle in hooks:
                 handle.remove()
@@ -69,14 +72,15 @@ class Backbone:
                 self.plan,
                 self.tensors,
                 units,
-                lambda weights: self.run_finished(x.clone(), task, weights, units),
+                x,
+                lambda x, weights: self.run_finished(x.clone(), task, weights, units),
             )
 
     def _run(self, x: Tensor, task: int, weights: dict[str, Tensor], gates: dict[str, Tensor]) -> Tensor:
         try:
             self.heads.request.append((task, gates.get(self.plan.head_gate or "")))
             with self.tensors.holding(weights):
-                return call(self.net, x, task)
+                return self.heads.masked(call(self.net, x, task), task)
         finally:
             self.heads.request.clear()
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from adahat_avalanche.gating.classifier import entrance
 from adahat_avalanche.gating.layer_kinds import KINDS, Reading, hand_written, tensors_in
 from adahat_avalanche.gating.plan import Axis, Layer, Plan
 from adahat_avalanche.gating.rehearsal import Rehearsal
@@ -162,7 +163,7 @@ def discover(rehearsal: Rehearsal, head: str, changing_buffers: list[str]) -> Pl
     input_sizes: dict[str, int] = {}
 
     def note_input(name: str, args: Any) -> None:
-        if name == head:
+        if name == entrance(net, head):
             features.append(args[0])
         elif type(net.get_submodule(name)).forward in _PLAIN_FORWARDS and args:
             input_sizes[f"{name}.weight"] = args[0].numel() * _USUAL_BATCH // len(rehearsal.example)

@@ -1,24 +1,24 @@
-"""Find a network's classifier, and put one head per task in its place."""
+"""One head per task, in the place of a network's classifier."""
 
-from collections.abc import Iterator
+import warnings
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-from avalanche.models import IncrementalClassifier, MultiHeadClassifier, MultiTaskModule
+from avalanche.models import IncrementalClassifier, MultiHeadClassifier
 from torch import Tensor, nn
 
 from adahat_avalanche.gating.plan import Axis
-from adahat_avalanche.gating.refusals import Problem
-from adahat_avalanche.gating.rehearsal import Rehearsal
 
-_GROWING = (MultiHeadClassifier, IncrementalClassifier)
+GROWING = (MultiHeadClassifier, IncrementalClassifier)
+_NEGLIGIBLE_LOGIT = 20
 
 
 class TaskHeads(MultiHeadClassifier):
     """Avalanche's multi-head classifier, told its task and gate by the `GatedModel` around it."""
 
-    def __init__(self, original: Any) -> None:
+    def __init__(self, original: Any, place: str) -> None:
+        self.place = place
         linear = original.classifier if isinstance(original, IncrementalClassifier) else original
         self.on_channels = isinstance(linear, nn.modules.conv._ConvNd)
         super().__init__(
@@ -30,10 +30,10 @@ class TaskHeads(MultiHeadClassifier):
         self.request: list[tuple[int, Tensor | None]] = []  # The task and gate of the call under way.
         self.replaced = list(original.parameters())  # An optimizer built beforehand knows these.
         # A script may count on the classifier's old width, in its class weights for instance.
-        self.least_width = 0 if isinstance(original, _GROWING) else len(linear.weight)
+        self.least_width = 0 if isinstance(original, GROWING) else len(linear.weight)
         self.to(self.replaced[0])
 
-    def forward(self, x: Tensor, task_labels: Any = None) -> Tensor:
+    def forward(self, x: Tensor, task_labels: Any = None, task_label: Any = None) -> Tensor:
         if not self.request:
             raise RuntimeError(
                 "This network now belongs to a GatedModel, and its answers mean nothing without a task's "
@@ -45,9 +45,33 @@ class TaskHeads(MultiHeadClassifier):
         if gate is not None:
             x = x * Axis(-1, len(gate)).spread(gate, x.shape)
         logits = self.classifiers[str(task)](x)
-        if self.masking and not self.classes(task).all():
-            logits = logits.masked_fill(self.classes(task) == 0, self.mask_value)
         return logits.movedim(-1, 1) if self.on_channels else logits
+
+    forward_single_task = forward
+
+    def masked(self, logits: Tensor, task: int) -> Tensor:
+        """The network's output, with the classes that the task lacks ruled out."""
+        if self.masking and not self.classes(task).all():
+            return logits.masked_fill(self.classes(task) == 0, self.mask_value)
+        return logits
+
+    def for_smoothing(self, logits: Tensor) -> Tensor:
+        """Tie masked logits to the others' mean, so that label smoothing spreads over a task's own classes.
+
+        Towards a fixed mask value, it would drag all of a task's logits down.
+        """
+        own = logits > self.mask_value
+        mean = (logits * own).sum(1, keepdim=True) / own.sum(1, keepdim=True)
+        return torch.where(own, logits, mean - _NEGLIGIBLE_LOGIT)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        if prefix == f"{self.place}.":
+            warnings.warn(
+                "A gated network's own state_dict lacks its tasks' gates and normalisation. Save "
+                "`strategy.model.state_dict()`, or use `strategy.save`.",
+                stacklevel=4,
+            )
+        super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def classes(self, task: int) -> Tensor:
         return getattr(self, f"active_units_T{task}")
@@ -81,67 +105,3 @@ class TaskHeads(MultiHeadClassifier):
     def train_only(self, task: int | None) -> None:
         for label, head in self.classifiers.items():
             head.requires_grad_(label == str(task)).zero_grad()
-
-
-def can_be_head(module: nn.Module | None) -> bool:
-    if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d):
-        return set(module.kernel_size) == set(module.stride) == {1} and module.groups == 1
-    return isinstance(module, (nn.Linear, *_GROWING))
-
-
-def find_head(rehearsal: Rehearsal, chosen: str | None) -> str:
-    """The name of the classifier: the one chosen, or else the last one that the network calls."""
-    net = rehearsal.net
-    called: list[str] = []
-    with torch.no_grad(), rehearsal.watching(after=lambda name, output: called.append(name)):
-        try:
-            rehearsal.run(rehearsal.state())
-        except Exception as error:
-            raise ValueError(
-                f"{type(net).__name__} fails on an input of shape {tuple(rehearsal.example.shape)} and type "
-                f"{rehearsal.example.dtype}: {error}. Give it a batch like those that it will train on."
-            ) from error
-    candidates = [name for name in called if name and can_be_head(net.get_submodule(name))]
-    if chosen is not None and chosen not in candidates:
-        raise ValueError(
-            f"head={chosen!r} is not a classifier that {type(net).__name__} calls. Name an nn.Linear or "
-            f"MultiHeadClassifier; the last ones called are {candidates[-3:]}."
-        )
-    if not candidates:
-        raise ValueError(
-            f"{type(net).__name__} has no classifier to give each task. End it with an nn.Linear, as in "
-            "`nn.Sequential(net, nn.Linear(features, classes))`."
-        )
-    head = chosen or candidates[-1]
-    if chosen is None and isinstance(net, MultiTaskModule):
-        growing = [name for name in candidates if isinstance(net.get_submodule(name), MultiHeadClassifier)]
-        if not growing:
-            raise ValueError(f"{type(net).__name__} picks its own heads. End it with a MultiHeadClassifier.")
-        head = growing[-1]
-    return head
-
-
-def head_problems(rehearsal: Rehearsal, head: str) -> Iterator[Problem]:
-    """Check that the network's output is its head's, however many classes a task has."""
-    widths: list[int] = []
-
-    def widen(module: nn.Module, args: Any, output: Tensor) -> Tensor:
-        dim = 1 if isinstance(module, nn.modules.conv._ConvNd) else -1
-        widths.append(output.shape[dim] + 1)
-        return torch.cat([output, output.narrow(dim, 0, 1)], dim)
-
-    with torch.no_grad():
-        for training in (False, True):
-            output = rehearsal.run(rehearsal.state(), training=training)
-            if not isinstance(output, Tensor) or output.ndim != 2 or output.shape[1] < 2:
-                remedy = "Return just the logits, one for each class (and turn auxiliary outputs off)"
-                yield Problem("", "does not return a tensor of shape (batch, classes)", remedy)
-                return
-        with rehearsal.net.get_submodule(head).register_forward_hook(widen):
-            try:
-                follows = rehearsal.run(rehearsal.state()).shape[1] == widths[-1]
-            except (RuntimeError, ValueError):
-                follows = False
-    if not follows:
-        remedy = "Name the last layer with `head=`, and put no layer of fixed width after or beside it"
-        yield Problem(head, "is the head, but does not decide the number of classes", remedy)

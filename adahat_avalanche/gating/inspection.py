@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from adahat_avalanche.gating import refusals
+from adahat_avalanche.gating.classifier import find_head, head_problems
 from adahat_avalanche.gating.discovery import discover
-from adahat_avalanche.gating.heads import find_head, head_problems
 from adahat_avalanche.gating.plan import Plan
 from adahat_avalanche.gating.rehearsal import Rehearsal
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from adahat_avalanche.gating.heads import can_be_head
+from adahat_avalanche.gating.classifier import can_be_head
 from adahat_avalanche.gating.plan import Plan
 
 STATE_FORMAT = 1
@@ -16,7 +16,7 @@ STATE_FORMAT = 1
 
 @dataclass(frozen=True)
 class Layout:
-    pretrained: bool
+    pretrained: list[str]
     plan: Plan | None  # None until the model has seen an input
     head_widths: dict[int, int]
     tasks: list[int]
@@ -39,7 +39,10 @@ class Layout:
         self, net: nn.Module, its_plan: Plan | None, state: Mapping[str, Any], prefix: str
     ) -> None:
         """Raise before anything is loaded, unless `state` holds this network under `prefix`."""
-        saved, own = self._shapes(state, prefix), self._shapes(net.state_dict(keep_vars=True), "")
+        saved, own = (
+            self._shapes(state, prefix),
+            self._shapes(net.state_dict(prefix=prefix, keep_vars=True), prefix),
+        )
         for name in own | saved:
             here, there = own.get(name, "missing"), saved.get(name, "missing")
             if here not in (None, there):

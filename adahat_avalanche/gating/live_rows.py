@@ -1,6 +1,7 @@
 """Find the rows of each layer that can reach a task's logits through its open gates."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from adahat_avalanche.gating.layer_kinds import tensors_in
 from adahat_avalanche.gating.plan import Layer, Plan
 
-Run = Callable[[dict[str, Tensor]], Tensor]
+Run = Callable[[Tensor, dict[str, Tensor]], Tensor]
 
 _FLAT_IN_PLACES = {"relu", "relu6", "hardtanh", "hardsigmoid", "hardswish", "threshold", "clamp", "clip"}
 _FLAT_IN_PLACES |= {"clamp_min", "clamp_max", "hardshrink", "softshrink", "gelu", "silu", "sigmoid", "tanh"}
@@ -26,6 +27,8 @@ class _Leaky(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         self.branches |= name in _TO_PYTHON
+        if name in ("rnn_relu", "rnn_relu_cell"):  # Its ReLU is out of reach; tanh has the same wiring.
+            func = getattr(torch, name.replace("relu", "tanh"))
         source = next(tensors_in(args[:1]), None)
         if name.rstrip("_") not in _FLAT_IN_PLACES or source is None or not source.requires_grad:
             return func(*args, **(kwargs or {}))
@@ -41,17 +44,18 @@ def masked(plan: Plan, weights: Mapping[str, Tensor], rows: Tensor, units: Tenso
     return {name: torch.where(mask, weights[name], 0.0) for name, mask in masks}
 
 
-def live_rows(plan: Plan, weights: Mapping[str, Tensor], units: Tensor, run: Run) -> Tensor:
-    """One flag for each row of each layer. Zeroing the others leaves what `run` returns as it is."""
+def live_rows(plan: Plan, weights: Mapping[str, Tensor], units: Tensor, x: Tensor, run: Run) -> Tensor:
+    """One flag for each row of each layer. Zeroing the others leaves the logits of `x` as they are."""
     every_row = units.new_ones(sum(plan.row_counts))
     if not plan.layers:
         return every_row
-    rows = _rows_with_a_gradient(plan, weights, units, every_row, run)
+    # Half of the batch finds the rows, so that the other half can show a row that it missed.
+    rows = _rows_with_a_gradient(plan, weights, units, every_row, partial(run, x[::2]))
     with torch.no_grad():
-        expected = run(masked(plan, weights, every_row, units))
+        expected = run(x, masked(plan, weights, every_row, units))
 
         def harmless(rows: Tensor) -> bool:
-            return torch.allclose(run(masked(plan, weights, rows, units)), expected, rtol=1e-5, atol=1e-6)
+            return torch.allclose(run(x, masked(plan, weights, rows, units)), expected, rtol=1e-5, atol=1e-6)
 
         if harmless(rows):
             return rows
@@ -66,7 +70,7 @@ def live_rows(plan: Plan, weights: Mapping[str, Tensor], units: Tensor, run: Run
 
 
 def _rows_with_a_gradient(
-    plan: Plan, weights: Mapping[str, Tensor], units: Tensor, every_row: Tensor, run: Run
+    plan: Plan, weights: Mapping[str, Tensor], units: Tensor, every_row: Tensor, run: Callable[..., Tensor]
 ) -> Tensor:
     leaves = {layer.weight: weights[layer.weight].detach().requires_grad_() for layer in plan.layers}
     leaves |= {

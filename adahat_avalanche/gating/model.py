@@ -1,7 +1,7 @@
 """`GatedModel`: one network that serves many tasks."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -23,7 +23,8 @@ class GatedModel(TaskStore, MultiTaskModule):
         net: The network. Its classifier is replaced by one head per task.
         example_input: A batch of inputs. Without it, the gates are placed when a strategy first sees data.
         head: The classifier's name in `net`; by default the last linear layer that `net` calls.
-        pretrained: Treat the weights as a finished task's, and start each task with its gates open.
+        pretrained: True, or the names of the submodules that are pretrained. Their weights count as a
+            finished task's, and each task starts with their gates open.
     """
 
     def __init__(
@@ -31,7 +32,7 @@ class GatedModel(TaskStore, MultiTaskModule):
         net: nn.Module,
         example_input: Tensor | None = None,
         head: str | None = None,
-        pretrained: bool = False,
+        pretrained: bool | Iterable[str] = False,
     ) -> None:
         super().__init__(net, head, pretrained)
         self._awaited: set[int] = set()
@@ -58,7 +59,11 @@ class GatedModel(TaskStore, MultiTaskModule):
         if len(tasks) == 1:
             return self._padded(self.forward_single_task(x, tasks[0]))
         places = [(labels == task).nonzero().flatten().to(x.device) for task in tasks]
-        parts = [self._padded(self.forward_single_task(x[p], t)) for t, p in zip(tasks, places, strict=True)]
+        parts = []
+        for task, place in zip(tasks, places, strict=True):
+            # Batch normalisation cannot train on the one example that a mixed batch may leave a task.
+            with self.backbone.tensors.evaluating() if len(place) == 1 and self.has_gates else nullcontext():
+                parts.append(self._padded(self.forward_single_task(x[place], task)))
         return torch.cat(parts)[torch.cat(places).argsort()]
 
     def forward_single_task(self, x: Tensor, task_label: int) -> Tensor:

@@ -66,7 +66,9 @@ def changed(rehearsal: Rehearsal, *, training: bool) -> list[str]:
     return [
         name
         for name, (tensor, version) in before.items()
-        if state[name] is not tensor or tensor._version != version or not _same(tensor, rehearsal.slots[name])
+        if state[name] is not tensor
+        or tensor._version != version
+        or not same_values(tensor, rehearsal.slots[name])
     ]
 
 
@@ -88,13 +90,13 @@ def unrepeatable(rehearsal: Rehearsal) -> Iterator[Problem]:
     offenders: list[str] = []
 
     def remember(name: str, output: Any) -> None:
-        if isinstance(output, Tensor):
+        if isinstance(output, Tensor) and not output.is_nested:
             expected[name].append(output.clone())
 
     def compare(name: str, output: Any) -> Tensor | None:
-        if not (isinstance(output, Tensor) and expected[name]):
+        if not isinstance(output, Tensor) or output.is_nested or not expected[name]:
             return None
-        if not _same(output, first := expected[name].popleft()):
+        if not same_values(output, first := expected[name].popleft()):
             offenders.append(name)
         return first  # Later layers get the first answer, so that only the true offenders differ.
 
@@ -154,5 +156,5 @@ def recomputing(rehearsal: Rehearsal) -> Iterator[Problem]:
             yield Problem(name, "runs under activation checkpointing", "Turn that off")
 
 
-def _same(a: Tensor, b: Tensor) -> bool:
+def same_values(a: Tensor, b: Tensor) -> bool:
     return torch.equal(a, b) or torch.equal(a.nan_to_num(), b.nan_to_num())

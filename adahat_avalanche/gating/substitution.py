@@ -21,6 +21,7 @@ class Slots(Mapping[str, Tensor]):
         left_out = set() if without is None else set(without.modules())
         named = [(name, module) for name, module in net.named_modules() if module not in left_out]
         self.modules = [module for _, module in named]
+        self._switching = [module for module in self.modules if type(module).train is not nn.Module.train]
         self._places: dict[str, list[tuple[dict, str]]] = defaultdict(list)
         first_names: dict[int, str] = {}
         for prefix, module in named:
@@ -52,6 +53,8 @@ class Slots(Mapping[str, Tensor]):
     @contextmanager
     def holding(self, tensors: dict[str, Tensor]) -> Iterator[None]:
         """Hold these tensors for the block. A buffer that the block replaces is replaced in `tensors`."""
+        if self._switching:
+            self._drop_caches()
         own = {name: self[name] for name in tensors}
         try:
             self.swap(tensors)
@@ -59,10 +62,20 @@ class Slots(Mapping[str, Tensor]):
         finally:
             tensors.update(self.swap(own))
 
+    def _drop_caches(self) -> None:
+        """Some modules cache what they derive from their weights, until their mode next changes."""
+        modes = [module.training for module in self.modules]
+        for module in self._switching:
+            mode = module.training
+            module.train(not mode)
+            module.train(mode)
+        for module, mode in zip(self.modules, modes, strict=True):
+            module.training = mode
+
     @contextmanager
-    def evaluating(self) -> Iterator[None]:
+    def evaluating(self, only: list[nn.Module] | None = None) -> Iterator[None]:
         """Evaluation mode for the block; afterwards each module has its own mode again."""
-        training = [module for module in self.modules if module.training]
+        training = [module for module in (self.modules if only is None else only) if module.training]
         try:
             for module in training:
                 module.training = False

@@ -1,5 +1,6 @@
 """The life of a task in a gated network: begun, then finished or abandoned, and saved."""
 
+import copy
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -13,12 +14,16 @@ from adahat_avalanche.gating.heads import TaskHeads
 from adahat_avalanche.gating.inspection import inspect
 from adahat_avalanche.gating.layout import Layout
 from adahat_avalanche.gating.plan import Plan
+from adahat_avalanche.gating.pretrained import (
+    OPEN_EMBEDDING,
+    pretrained_flags,
+    pretrained_norms,
+    submodule_names,
+)
+from adahat_avalanche.gating.settled import Settled
 from adahat_avalanche.gating.substitution import device_of
 from adahat_avalanche.gating.task_state import Copies, TaskState
 from adahat_avalanche.randomness import preserved_randomness
-
-OPEN_EMBEDDING = 0.1
-"""Where a pretrained network's gates start: open, yet near enough to 0 for a task to close some."""
 
 
 class TaskStore(nn.Module):
@@ -28,7 +33,7 @@ class TaskStore(nn.Module):
     finishes, whatever is not shared is copied out of the optimizer's reach.
     """
 
-    def __init__(self, net: nn.Module, head: str | None, pretrained: bool) -> None:
+    def __init__(self, net: nn.Module, head: str | None, pretrained: bool | Iterable[str]) -> None:
         super().__init__()
         if isinstance(compiled := getattr(net, "_orig_mod", None), nn.Module):
             warnings.warn("A gated network runs without torch.compile.", stacklevel=3)
@@ -39,16 +44,18 @@ class TaskStore(nn.Module):
                 "new network to start afresh."
             )
         self.net = net
-        self.pretrained = pretrained
+        self.pretrained = submodule_names(net, pretrained)
         self.embedding = nn.Parameter(torch.empty(0))
         self.finished = nn.ModuleDict()
         self.origin = Copies({})  # A pretrained network's own values, from which each task starts.
         self.active_task: int | None = None
         self.scale = 400.0  # s of Eq. 1, which training anneals
         self.step_gates: Tensor | None = None  # The soft gates of the step under way, computed once.
-        self.state_at_start: dict[str, Tensor] = {}
+        self.settled: Settled | None = None  # Held during training only.
+        self._state_at_start: dict[str, Any] = {}
         self._chosen_head = head
         self._backbone: Backbone | None = None
+        self.register_load_state_dict_post_hook(_settle_again)
 
     @property
     def has_gates(self) -> bool:
@@ -77,7 +84,7 @@ class TaskStore(nn.Module):
             self._adopt(inspect(self.net, example_input.to(device_of(self.net)), self._chosen_head))
 
     def _adopt(self, plan: Plan) -> None:
-        self._backbone = Backbone(self.net, plan)
+        self._backbone = Backbone(self.net, plan, self.pretrained)
         self.embedding.data = self.backbone.heads.replaced[0].new_zeros(plan.n_units)
         if self.pretrained:
             self.origin = Copies(self.backbone.own_tensors())
@@ -102,9 +109,9 @@ class TaskStore(nn.Module):
     def usage(self) -> tuple[Tensor, Tensor]:
         """How many tasks other than the one in training use each row, and each gated unit."""
         others: list[Any] = [s for task, s in self.finished.items() if int(task) != self.active_task]
-        base = torch.tensor(self.pretrained, device=self.embedding.device)
-        rows = [base.expand(sum(self.plan.row_counts)), *(state.rows for state in others)]
-        units = [base.expand(self.plan.n_units), *(state.units for state in others)]
+        base_rows, base_units = pretrained_flags(self.plan, self.pretrained, self.embedding.device)
+        rows = [base_rows, *(state.rows for state in others)]
+        units = [base_units, *(state.units for state in others)]
         return summative_attention(torch.stack(rows)), summative_attention(torch.stack(units))
 
     @torch.no_grad()
@@ -112,11 +119,9 @@ class TaskStore(nn.Module):
         """Make `task` the one in training: a new one, or one that returns and trains on."""
         if self.active_task not in (None, task):
             raise RuntimeError(f"Task {self.active_task} is still in training. Call `finish_task` first.")
-        # Finished tasks' tensors are never written to, so they need no copy.
-        self.state_at_start = {
-            key: value if key.startswith("finished.") else value.clone()
-            for key, value in self.state_dict().items()
-        }
+        if self.settled is None:
+            self.settle()
+        self._state_at_start = self._copy_of_state()
         if self.active_task is None and task in self.tasks:
             self.embedding.copy_(self.state_of(task).embedding)
             self.backbone.load_own(self.state_of(task).own.tensors())
@@ -127,31 +132,61 @@ class TaskStore(nn.Module):
         self.active_task = task
         self._update_heads()
 
+    def _copy_of_state(self) -> dict[str, Any]:
+        # Settled tensors are copies already, and finished tasks' are never written to.
+        copies = {f"net.{name}": tensor for name, tensor in self._settled.tensors.items()}
+        return {
+            key: value
+            if key.startswith("finished.")
+            else copies[key]
+            if key in copies
+            else copy.deepcopy(value)
+            for key, value in self.state_dict().items()
+        }
+
     def _draw_embedding(self) -> None:
-        if self.pretrained:
-            self.embedding.fill_(OPEN_EMBEDDING)
-            return
         self.embedding.normal_()
         for gate in self.plan.by_gate(self.embedding).values():
             gate.mul_(gate.max().sign())  # A narrow gate may be drawn all shut, and nothing would pass.
+        _, pretrained = pretrained_flags(self.plan, self.pretrained, self.embedding.device)
+        self.embedding.masked_fill_(pretrained, OPEN_EMBEDDING)
 
     def finish_task(self, x: Tensor) -> None:
         """Binarise the gates of the task in training and store it. `x` is any real batch of inputs."""
         task = self.active_task
         if task is None:
             raise RuntimeError("No task is in training. Call `begin_task` first.")
+        if self.settled is None:  # It was loaded in the middle of its training.
+            self.begin_task(task, self.backbone.heads.classes(task).nonzero().flatten().tolist() or [0])
         self._require_sound(task)
         with preserved_randomness():
             rows = self.backbone.find_rows(x, task, self.units(task))
         self.finished[str(task)] = TaskState(self.embedding, rows, self.backbone.own_tensors())
         self.backbone.load_own(self.origin.tensors())
-        self.active_task, self.state_at_start = None, {}
+        self.active_task, self._state_at_start = None, {}
         self._update_heads()
+        self.settle()
 
     def abandon_task(self) -> None:
         """Return to the state in which the task in training began."""
-        self.load_state_dict(self.state_at_start)
-        self.state_at_start = {}
+        self._settled.restore_constants()
+        self.load_state_dict(self._state_at_start)
+        self._state_at_start = {}
+
+    def settle(self) -> None:
+        """Take what finished tasks depend on, as it is now, to be what it must stay."""
+        self.settled = Settled(self.backbone, self.tasks) if self.has_gates else None
+
+    @property
+    def _settled(self) -> Settled:
+        if self.settled is None:
+            raise RuntimeError("No task has begun on this model. Call `begin_task` first.")
+        return self.settled
+
+    def restore_weights_in_use(self) -> None:
+        """Undo any change, since `settle`, to what tasks other than the one in training use."""
+        if self.settled is not None:
+            self.settled.restore(*self.usage(), except_head=self.active_task)
 
     def _require_sound(self, task: int) -> None:
         head = self.backbone.heads.classifiers[str(task)]
@@ -163,22 +198,13 @@ class TaskStore(nn.Module):
                 f"Task {task} ended with weights that are not finite. The model is as it was before this "
                 "task. Lower the learning rate, or clip the gradients."
             )
-        if edited := self._edited_constants():
+        if edited := self._settled.edited_constants():
             self.abandon_task()
             raise RuntimeError(
                 f"Training task {task} changed {', '.join(edited)}, which all tasks share and which did not "
                 "change on the example input. The model is as it was before this task. Give GatedModel an "
                 "`example_input` that changes them, or keep them constant."
             )
-
-    def _edited_constants(self) -> list[str]:
-        return [
-            name
-            for name, tensor in self.backbone.tensors.items()
-            if not isinstance(tensor, nn.Parameter)
-            and name not in self.plan.per_task
-            and not torch.equal(tensor, self.state_at_start.get(f"net.{name}", tensor).to(tensor.device))
-        ]
 
     def _update_heads(self) -> None:
         self.step_gates = None
@@ -189,9 +215,8 @@ class TaskStore(nn.Module):
         self.max_class_label = max(heads.least_width, *heads.widths().values())
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {
-            "step_gates": None
-        }  # They are part of a graph, and cannot be copied.
+        # A copy is not in training, and a step's gates are part of a graph, which cannot be copied.
+        return super().__getstate__() | {"step_gates": None, "settled": None, "_state_at_start": {}}
 
     def get_extra_state(self) -> Tensor:
         plan = self.plan if self.has_gates else None
@@ -215,6 +240,7 @@ class TaskStore(nn.Module):
             return
         if not self.has_gates:
             self._adopt(layout.plan)
+        self.backbone.pretrained_norms = pretrained_norms(self.net, self.pretrained)
         own = self.backbone.own_tensors()
         self.origin = Copies(own if self.pretrained else {})
         rows = self.embedding.new_zeros(sum(self.plan.row_counts), dtype=torch.bool)
@@ -224,3 +250,8 @@ class TaskStore(nn.Module):
         self.backbone.heads.resize(layout.head_widths)
         self.active_task = layout.active_task
         self._update_heads()
+
+
+def _settle_again(model: TaskStore, incompatible_keys: Any) -> None:
+    if model.settled is not None:
+        model.settle()

@@ -58,10 +58,11 @@ class GradientScalingPlugin(StepHooks):
         super().before_training_exp(strategy)
         model: GatedModel = strategy.model
         self._model = model
+        self._restore_frozen(model)
         rows, units = model.usage()
         self._usage, self._sizes = torch.cat([rows, units]), [len(rows), len(units)]
         self._free_shares = free_unit_shares(units)
-        self._task_number = len(model.known_train_tasks_labels) + model.pretrained
+        self._task_number = len(model.known_train_tasks_labels) + bool(model.pretrained)
         if not self.rule.monotone:
             weights = model.plan.per_weight(rows, units, importance)
             self._importances = {n: values.expand_as(model.backbone.tensors[n]) for n, values in weights}
@@ -85,10 +86,18 @@ class GradientScalingPlugin(StepHooks):
         assert self._decay is not None
         self._decay.hand_back()
         if type(optimizer) not in _STILL_AT_ZERO:
-            self._restore_frozen()
+            self._restore_frozen(self._model)
 
     def after_training_epoch(self, strategy: Any, **kwargs: Any) -> None:
-        self._restore_frozen()  # Another plugin may have written to the weights.
+        self._restore_frozen(strategy.model)  # Another plugin may have written to the weights.
+
+    def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
+        super().after_training_exp(strategy)
+        self._restore_frozen(strategy.model)
+
+    def after_training(self, strategy: Any, **kwargs: Any) -> None:
+        self._restore_frozen(strategy.model)
+        strategy.model.settled = None  # Between calls to `train`, the weights are the user's to edit.
 
     def _rates(self) -> Iterator[tuple[str, Tensor]]:
         def rate(values: Tensor) -> Tensor:
@@ -103,11 +112,9 @@ class GradientScalingPlugin(StepHooks):
     def _measure_sparsity(self) -> None:
         self._sparsity = network_sparsity(self._model.gates(), self._free_shares).item()
 
-    @torch.no_grad()
-    def _restore_frozen(self) -> None:
-        for name, rate in self._rates() if self.rule.freezes else []:
-            weight = self._model.backbone.tensors[name]
-            torch.where(rate == 0, self._model.state_at_start[f"net.{name}"], weight, out=weight)
+    def _restore_frozen(self, model: GatedModel) -> None:
+        if self.rule.freezes:
+            model.restore_weights_in_use()
 
     def _require_sound_rates(self, optimizer: Optimizer, decay: WeightDecay) -> None:
         with preserved_randomness():

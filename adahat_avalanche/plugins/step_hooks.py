@@ -13,6 +13,7 @@ class StepHooks(SupervisedPlugin):
     def __init__(self) -> None:
         super().__init__()
         self._hooks: list[RemovableHandle] = []
+        self._in_step = False
 
     def pre_step(self, optimizer: Optimizer) -> None: ...
 
@@ -21,13 +22,23 @@ class StepHooks(SupervisedPlugin):
     def before_training_exp(self, strategy: Any, **kwargs: Any) -> None:
         self._unhook()  # An interrupted task leaves its hooks behind.
         self._hooks = [
-            strategy.optimizer.register_step_pre_hook(lambda optimizer, *_: self.pre_step(optimizer)),
-            strategy.optimizer.register_step_post_hook(lambda optimizer, *_: self.post_step(optimizer)),
+            strategy.optimizer.register_step_pre_hook(lambda optimizer, *_: self._enter(optimizer)),
+            strategy.optimizer.register_step_post_hook(lambda optimizer, *_: self._leave(optimizer)),
         ]
 
     def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
         self._unhook()
 
+    def _enter(self, optimizer: Optimizer) -> None:
+        if not self._in_step:  # The hooks fire twice where a subclass's step calls its parent's.
+            self._in_step = True
+            self.pre_step(optimizer)
+
+    def _leave(self, optimizer: Optimizer) -> None:
+        self._in_step = False
+        self.post_step(optimizer)
+
     def _unhook(self) -> None:
+        self._in_step = False
         while self._hooks:
             self._hooks.pop().remove()

@@ -15,7 +15,7 @@ from adahat_avalanche.plugins.optimizers import enrol_task, head_group, prefer_f
 from adahat_avalanche.plugins.step_hooks import StepHooks
 from adahat_avalanche.randomness import random_state, set_random_state
 
-_EXAMPLES = 8  # Enough to find a network's structure and live rows, and quick on a large one.
+_EXAMPLES = 24  # Enough to find and check a task's live rows, and quick on a large network.
 
 
 class TaskGatesPlugin(StepHooks):
@@ -43,6 +43,9 @@ class TaskGatesPlugin(StepHooks):
         if not any(isinstance(plugin, cls) for plugin in strategy.plugins):
             strategy.plugins = [cls(), *strategy.plugins]  # A new list: Avalanche is walking the old one.
 
+    def before_training(self, strategy: Any, **kwargs: Any) -> None:
+        self._gated_model(strategy).settle()
+
     def after_train_dataset_adaptation(self, strategy: Any, **kwargs: Any) -> None:
         # This is the last callback before Avalanche looks for new parameters, and fails to group them.
         if DistributedHelper.is_distributed:
@@ -53,7 +56,7 @@ class TaskGatesPlugin(StepHooks):
             task_labels.require_task_labels(strategy.experience)
         self._inputs = task_labels.sample_inputs(strategy.adapted_dataset, _EXAMPLES).to(strategy.device)
         if not model.has_gates:
-            model.place_gates(self._inputs)
+            model.place_gates(self._inputs[::3])
         if self._head_group is None:
             self._head_group = head_group(strategy.optimizer, model)
         retired = [*self._head, *model.backbone.heads.parameters()]
@@ -110,7 +113,7 @@ class TaskGatesPlugin(StepHooks):
         if len(dataset) == 0:
             raise ValueError("This experience has no examples to evaluate. Leave it out of the stream.")
         if not model.has_gates:
-            model.place_gates(task_labels.sample_inputs(dataset, _EXAMPLES))
+            model.place_gates(task_labels.sample_inputs(dataset, _EXAMPLES)[::3])
         model.await_tasks(task_labels.tasks_in(dataset), max(task_labels.classes_in(dataset)) + 1)
 
     def after_eval(self, strategy: Any, **kwargs: Any) -> None:

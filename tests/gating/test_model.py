@@ -8,6 +8,7 @@ from scenes import (
     accuracy,
     benchmark_of,
     bits,
+    blobs,
     build,
     logits,
     mlp,
@@ -137,9 +138,26 @@ def test_a_pretrained_network_starts_as_it_was_and_keeps_its_weights():
         net=net, pretrained=True, train_epochs=4, plugins=[on("before_training_exp", note_start)]
     )
     train_and_check_others_stay(strategy, benchmark_of().train_stream)
+    assert torch.equal(strategy.model.state_of(2).own.tensors()["1.running_mean"], weights["1.running_mean"])
     torch.testing.assert_close(*zip(*starts, strict=True))
     torch.testing.assert_close(net[:-1].state_dict(), weights, rtol=0, atol=0)
     assert accuracy(strategy, benchmark_of().test_stream[2]) > 0.9
+
+
+def test_new_layers_on_a_pretrained_backbone_train():
+    net = mlp()
+    old, new = net[0].weight.clone(), net[2].weight.clone()
+    train_and_check_others_stay(build(net=net, pretrained=["0"]), benchmark_of().train_stream)
+    assert torch.equal(net[0].weight, old)
+    assert not torch.equal(net[2].weight, new)
+    with pytest.raises(ValueError, match=r"pretrained names \['backbone'\]"):
+        build(pretrained=["backbone"])
+
+
+def test_a_relu_after_the_head_does_not_bring_masked_classes_back():
+    strategy = build(net=nn.Sequential(*mlp(), nn.ReLU()))
+    strategy.train(benchmark_of([blobs(0, classes=(5, 6))]).train_stream)
+    assert (logits(strategy, 0)[:, :5] == -1000).all()
 
 
 def test_parameters_without_gradients_never_change():

@@ -124,11 +124,21 @@ def test_an_output_that_is_not_logits_is_refused():
         GatedModel(nn.Sequential(nn.Linear(12, 1), nn.Flatten(0)), PROBE)
 
 
-def test_a_buffer_that_only_rare_inputs_change_undoes_the_task():
+def test_a_head_that_is_more_than_linear_is_refused():
+    class Cosine(nn.Linear):
+        def forward(self, x):
+            return super().forward(nn.functional.normalize(x))
+
+    with pytest.raises(UnsupportedNetworkError, match="does more than the linear head"):
+        GatedModel(nn.Sequential(nn.Linear(12, 8), Cosine(8, 3)), PROBE)
+
+
+@pytest.mark.parametrize("persistent", [True, False])
+def test_a_buffer_that_only_rare_inputs_change_undoes_the_task(persistent):
     class Peak(nn.Module):
         def __init__(self):
             super().__init__()
-            self.register_buffer("peak", torch.tensor(50.0))
+            self.register_buffer("peak", torch.tensor(50.0), persistent)
 
         def forward(self, x):
             if self.training and x.max() > self.peak:
@@ -142,4 +152,5 @@ def test_a_buffer_that_only_rare_inputs_change_undoes_the_task():
     before = copied_state(strategy.model)
     with pytest.raises(RuntimeError, match=r"changed 1\.peak"):
         strategy.train(benchmark.train_stream[1])
+    assert strategy.model.net[1].peak == 50
     assert same_state(strategy.model.state_dict(), before)

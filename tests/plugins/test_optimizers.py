@@ -114,6 +114,20 @@ def test_weight_decay_is_scaled_like_the_gradient(kind):
     torch.testing.assert_close(net[2].weight, expected)
 
 
+def test_a_step_that_calls_its_parents_is_scaled_once():
+    class Subclass(optim.SGD):
+        def step(self):
+            super().step()
+
+    def weights(kind):
+        torch.manual_seed(0)
+        net = mlp()
+        build(HATConstAlpha, net, kind(net.parameters(), 0.1), alpha=0.5).train(benchmark_of().train_stream)
+        return net[0].weight
+
+    assert torch.equal(weights(optim.SGD), weights(Subclass))
+
+
 def test_weight_decay_leaves_the_gates_alone():
     net, starts = mlp(), []
     optimizer = optim.Adam(net.parameters(), lr=0.01, weight_decay=0.1)

@@ -1,0 +1,48 @@
+"""Which parts of a network arrive trained, and so count as a finished task's."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+from adahat_avalanche.gating.plan import Plan
+
+OPEN_EMBEDDING = 0.1
+"""Where a pretrained layer's gates start: open, yet near enough to 0 for a task to close some."""
+
+
+def submodule_names(net: nn.Module, pretrained: bool | Iterable[str]) -> list[str]:
+    """The pretrained submodules, where "" is the whole network."""
+    if not isinstance(pretrained, Iterable):
+        return [""] if pretrained else []
+    names = [pretrained] if isinstance(pretrained, str) else list(pretrained)
+    if unknown := set(names) - dict(net.named_modules()).keys():
+        raise ValueError(
+            f"pretrained names {sorted(unknown)}, which {type(net).__name__} does not have. Give True, or "
+            f"names such as {list(dict(net.named_children()))}."
+        )
+    return names
+
+
+def is_within(name: str, submodules: list[str]) -> bool:
+    return any(not outer or f"{name}.".startswith(f"{outer}.") for outer in submodules)
+
+
+def pretrained_norms(net: nn.Module, submodules: list[str]) -> list[nn.Module]:
+    """The normalisation layers whose running statistics stay: the pretrained weights were fitted to them."""
+    return [
+        m for name, m in net.named_modules() if hasattr(m, "running_mean") and is_within(name, submodules)
+    ]
+
+
+def pretrained_flags(plan: Plan, submodules: list[str], device: torch.device) -> tuple[Tensor, Tensor]:
+    """The rows of the pretrained layers, and the gated units that those layers read."""
+    rows = torch.zeros(sum(plan.row_counts), dtype=torch.bool, device=device)
+    units = torch.full((plan.n_units,), "" in submodules, device=device)
+    gates = plan.by_gate(units)
+    for layer, its_rows in plan.by_layer(rows):
+        if is_within(layer.weight, submodules):
+            its_rows.fill_(True)
+            if layer.gate is not None:
+                gates[layer.gate].fill_(True)
+    return rows, units

@@ -1,0 +1,107 @@
+"""HAT on a pretrained ResNet-18, beside a linear probe and a fine-tuned copy for each task.
+
+python benchmarks/pretrained.py [--validation] [--methods probe hat copies]
+
+Five CIFAR-100 tasks of five classes, enlarged to 64 × 64. All three use Adam, the same epochs and batches.
+"""
+
+import argparse
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import timm
+import torch
+from avalanche.benchmarks import SplitCIFAR100, tensors_benchmark
+from avalanche.training import Naive
+from sklearn.linear_model import LogisticRegressionCV
+from torch import Tensor, nn
+from torch.nn.functional import interpolate
+
+from adahat_avalanche import HAT, batches
+
+Data = tuple[Tensor, Tensor]
+EPOCHS, BATCH_SIZE, SIDE = 3, 64, 64
+
+
+def resnet(classes: int) -> nn.Module:
+    return timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=classes)
+
+
+def load_tasks(count: int, validation: bool) -> list[tuple[Data, Data]]:
+    def tensors(experience: Any) -> Data:
+        x, y, _ = next(iter(batches(experience.dataset.eval(), len(experience.dataset))))
+        return interpolate(x, size=SIDE, mode="bilinear"), y
+
+    benchmark = SplitCIFAR100(
+        20, return_task_id=True, fixed_class_order=list(range(100)), class_ids_from_zero_in_each_exp=True
+    )
+    train = [tensors(experience) for experience in benchmark.train_stream[:count]]
+    if not validation:
+        return list(zip(train, map(tensors, benchmark.test_stream[:count]), strict=True))
+    held = torch.arange(len(train[0][1])) % 5 == 0
+    return [((x[~held], y[~held]), (x[held], y[held])) for x, y in train]
+
+
+@torch.no_grad()
+def outputs(model: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    return torch.cat([model(part) for part in x.split(250)])
+
+
+def accuracy(model: Callable[[Tensor], Tensor], data: Data) -> float:
+    return (outputs(model, data[0]).argmax(1) == data[1]).float().mean().item()
+
+
+def probe(tasks: list[tuple[Data, Data]], lr: float) -> list[float]:
+    """Logistic regression to convergence on the frozen features, with a cross-validated penalty."""
+    backbone = resnet(0).eval()
+    scores = []
+    for (x, y), (x_test, y_test) in tasks:
+        classifier = LogisticRegressionCV(Cs=[1e-3, 1e-2, 1e-1, 1], cv=3, max_iter=1000)
+        scores.append(classifier.fit(outputs(backbone, x), y).score(outputs(backbone, x_test), y_test))
+    return scores
+
+
+def trained(kind: Any, tasks: list[tuple[Data, Data]], lr: float, **settings: Any) -> nn.Module:
+    net = resnet(5)
+    optimizer = torch.optim.Adam(net.parameters(), lr, fused=True)
+    strategy = kind(
+        model=net,
+        optimizer=optimizer,
+        train_mb_size=BATCH_SIZE,
+        train_epochs=EPOCHS,
+        evaluator=None,
+        **settings,
+    )
+    train, test = zip(*tasks, strict=True)
+    strategy.train(tensors_benchmark(train, test, task_labels=range(len(tasks))).train_stream, drop_last=True)
+    return strategy.model.eval()
+
+
+def hat(tasks: list[tuple[Data, Data]], lr: float) -> list[float]:
+    model = trained(HAT, tasks, lr, pretrained=True)
+    return [accuracy(lambda x, task=task: model(x, task), test) for task, (_, test) in enumerate(tasks)]
+
+
+def copies(tasks: list[tuple[Data, Data]], lr: float) -> list[float]:
+    return [accuracy(trained(Naive, [task], lr), task[1]) for task in tasks]
+
+
+METHODS = {"probe": (probe, 0.0), "hat": (hat, 1e-3), "copies": (copies, 1e-3)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--tasks", type=int, default=5)
+    parser.add_argument("--lr", type=float, nargs="+", help="try these rates instead of the chosen ones")
+    parser.add_argument("--validation", action="store_true", help="score on a fifth of the training data")
+    arguments = parser.parse_args()
+    warnings.filterwarnings("ignore", "No loggers specified")
+    tasks = load_tasks(arguments.tasks, arguments.validation)
+    for name in arguments.methods:
+        method, chosen = METHODS[name]
+        for lr in arguments.lr or [chosen]:
+            torch.manual_seed(0)
+            scores = method(tasks, lr)
+            cells = [f"{100 * score:.1f}" for score in [*scores, sum(scores) / len(scores)]]
+            print(f"| {name} | {lr or '':} |", " | ".join(cells), "|", flush=True)
