@@ -1,12 +1,12 @@
 """Does each network in the zoo learn as well with gates as without?
 
-python benchmarks/learning.py [NAME ...]
+python benchmarks/learning.py [--epochs N] [NAME ...]
 
 The task is scikit-learn's ten digits: 1,347 to train on and 450 to test. The rate falls along a cosine, so
 that the last step's accuracy is a steady measure.
 """
 
-import sys
+import argparse
 import warnings
 from typing import Any
 
@@ -22,7 +22,7 @@ from zoo import ZOO, Network
 
 from adahat_avalanche import HAT
 
-EPOCHS, BATCH_SIZE = 12, 32
+BATCH_SIZE = 32
 
 
 def accuracy(logits: torch.Tensor, labels: torch.Tensor) -> float:
@@ -38,12 +38,12 @@ class SoftAccuracy(SupervisedPlugin):
 
     @torch.no_grad()
     def after_training_epoch(self, strategy: Any, **kwargs: Any) -> None:
-        if strategy.clock.train_exp_epochs == EPOCHS - 1:
+        if strategy.clock.train_exp_epochs == strategy.train_epochs - 1:
             strategy.model.net.eval()  # The model itself stays in training mode, where its gates are soft.
             self.value = accuracy(strategy.model(self.x, 0), self.y)
 
 
-def measure(network: Network) -> list[float]:
+def measure(network: Network, epochs: int) -> list[float]:
     pixels, labels = load_digits(return_X_y=True)
     digits = torch.tensor((pixels - pixels.mean()) / pixels.std(), dtype=torch.float32).view(-1, 1, 8, 8)
     x, x_test, y, y_test = train_test_split(
@@ -56,8 +56,8 @@ def measure(network: Network) -> list[float]:
         torch.manual_seed(0)
         net = network.build()
         optimizer = torch.optim.Adam(net.parameters(), lr=2e-3, fused=True)
-        plugins.append(LRSchedulerPlugin(torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, EPOCHS)))
-        settings = {"train_mb_size": BATCH_SIZE, "train_epochs": EPOCHS, "evaluator": None}
+        plugins.append(LRSchedulerPlugin(torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs)))
+        settings = {"train_mb_size": BATCH_SIZE, "train_epochs": epochs, "evaluator": None}
         strategy = kind(model=net, optimizer=optimizer, plugins=plugins, **settings)
         strategy.train(experience, drop_last=True)
         with torch.no_grad():
@@ -67,7 +67,16 @@ def measure(network: Network) -> list[float]:
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=list(ZOO))
+    parser.add_argument("--epochs", type=int, default=12)
+    arguments = parser.parse_args()
     warnings.filterwarnings("ignore", "No loggers specified")
     print("| Network | Ungated | Soft gates | Binary gates |\n| --- | --- | --- | --- |")
-    for name in sys.argv[1:] or ZOO:
-        print("|", " | ".join([name, *(f"{value:.1f}" for value in measure(ZOO[name]))]), "|", flush=True)
+    for name in arguments.names:
+        print(
+            "|",
+            " | ".join([name, *(f"{value:.1f}" for value in measure(ZOO[name], arguments.epochs))]),
+            "|",
+            flush=True,
+        )

@@ -14,8 +14,8 @@ from torchvision import models
 from torchvision.models.convnext import CNBlockConfig
 
 
-def as_images(digits: Tensor) -> Tensor:
-    return F.interpolate(digits, size=32, mode="bilinear").expand(-1, 3, -1, -1).contiguous()
+def as_images(digits: Tensor, size: int = 32) -> Tensor:
+    return F.interpolate(digits, size=size, mode="bilinear").expand(-1, 3, -1, -1).contiguous()
 
 
 def as_rows(digits: Tensor) -> Tensor:
@@ -135,7 +135,7 @@ def _ten(build: Callable[..., nn.Module], *args: object, **kwargs: object) -> Ca
 ZOO = {
     "SimpleMLP": Network(partial(SimpleMLP, input_size=64), torch.clone, partial(SimpleMLP, 10, 64, 512, 2)),
     "MTSimpleMLP": Network(partial(MTSimpleMLP, 3 * 32 * 32)),
-    "MTSimpleCNN": Network(MTSimpleCNN),
+    "MTSimpleCNN": Network(MTSimpleCNN, partial(as_images, size=16)),
     "MTSlimResNet18": Network(partial(MTSlimResNet18, 10)),
     "ResNet-18": Network(_ten(models.resnet18)),
     "VGG with batch norm": Network(small_vgg, full_size=models.vgg11_bn),
