@@ -22,8 +22,11 @@ class MixedPrecision(SupervisedTemplate):
     def forward(self) -> Tensor:
         if self.precision == "fp32":
             return self.logits()
-        with torch.autocast(self.device.type, _DTYPES[self.precision]):
+        with self.autocast():
             return self.logits().float()
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, _DTYPES[self.precision], enabled=self.precision != "fp32")
 
     def logits(self) -> Tensor:
         """The forward pass itself."""

@@ -13,7 +13,7 @@ from adahat_avalanche.experiments.sweeps import compare
 from adahat_avalanche.scores import average_accuracy
 
 GRIDS = {
-    "ewc": ("ewc_lambda", [30, 100, 300, 1000, 3000, 10000]),
+    "ewc": ("ewc_lambda", [30, 100, 300, 1000, 3000, 10000, 30000]),
     "lwf": ("lwf_lambda", [0.1, 1, 3, 10, 30, 100]),
     "si": ("si_lambda", [10, 30, 100, 300, 1000, 3000, 10000, 30000]),
     "mas": ("mas_lambda", [0.003, 0.01, 0.03, 0.1, 0.3, 1, 3]),

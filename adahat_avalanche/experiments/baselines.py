@@ -9,8 +9,6 @@ from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
-import torch
-
 from adahat_avalanche import checkpoints
 from adahat_avalanche.arguments import require_between
 from adahat_avalanche.experiments.baseline_plugins import (
@@ -22,7 +20,7 @@ from adahat_avalanche.experiments.baseline_plugins import (
     SharedSI,
 )
 from adahat_avalanche.experiments.settings import Settings
-from adahat_avalanche.precision import _DTYPES, MixedPrecision
+from adahat_avalanche.precision import MixedPrecision
 
 # The paper's values. Coupled, the decay would outweigh a gradient clipped this short, and no task be learned.
 REGULARISATION: Settings = {"clip_norm": 1e-3, "weight_decay": 3.5e-4, "decoupled": True}
@@ -33,7 +31,7 @@ class Baseline(MixedPrecision):
 
     def _before_backward(self, **kwargs: Any) -> None:
         # LwF makes two more forward passes here.
-        with torch.autocast(self.device.type, _DTYPES[self.precision], enabled=self.precision != "fp32"):
+        with self.autocast():
             super()._before_backward(**kwargs)
 
     def adapt_to(self, experiences: Sequence[Any]) -> None:

@@ -123,12 +123,12 @@ PERMUTED_DIGITS = Benchmark(
     "permuted-digits",
     permuted_digits,
     partial(paper_mlp, 8 * 8),
-    settings={"tasks": 10, "epochs": 15, "batch_size": 32},
+    settings={"tasks": 5, "epochs": 10, "batch_size": 32},
     tuned={
-        "ewc": {"ewc_lambda": 3000},
+        "ewc": {"ewc_lambda": 10000},
         "lwf": {"lwf_lambda": 30},
-        "si": {"si_lambda": 10000},
-        "mas": {"mas_lambda": 0.3},
+        "si": {"si_lambda": 3000},
+        "mas": {"mas_lambda": 1},
     },
 )
 
