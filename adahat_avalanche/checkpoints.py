@@ -4,6 +4,7 @@ import os
 import pickle
 import zipfile
 from collections import defaultdict
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -56,7 +57,7 @@ def load(strategy: Any, path: str | os.PathLike[str]) -> None:
 
 def _read(path: str | os.PathLike[str]) -> dict[str, Any]:
     damaged = f"{path} is damaged, or was not written by `strategy.save`. Load another copy of it."
-    with open(path, "rb") as file:
+    with Path(path).expanduser().open("rb") as file:
         try:
             # PyTorch writes checksums, but does not check them.
             intact = zipfile.ZipFile(file).testzip() is None

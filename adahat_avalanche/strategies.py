@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Any, ClassVar, TypeAlias
 
 import torch
@@ -91,6 +92,7 @@ class GatedStrategy(MixedPrecision, LeanCallbacks):
                     f"{type(self).__name__} has a {type(plugin).__name__} already. Set it with the "
                     "strategy's `s_max`, `sparsity` and `rule`."
                 )
+        self._gates = TaskGatesPlugin(s_max)
         self.scaling = GradientScalingPlugin(self.default_rule if rule is None else rule)
         super().__init__(
             model=model,
@@ -101,7 +103,7 @@ class GatedStrategy(MixedPrecision, LeanCallbacks):
             eval_mb_size=eval_mb_size,
             device=device,
             plugins=[
-                TaskGatesPlugin(s_max),  # First, so that the user's plugins see a task begun or finished.
+                self._gates,  # First, so that the user's plugins see a task begun or finished.
                 *([FastDataPlugin()] if fast_data else []),
                 *theirs,
                 *(ScheduleRestart(p.scheduler) for p in theirs if ScheduleRestart.needed_by(p)),
@@ -127,6 +129,9 @@ class GatedStrategy(MixedPrecision, LeanCallbacks):
     def train(self, experiences: Any, eval_streams: Any = None, **kwargs: Any) -> dict[str, Any]:
         # Avalanche uses up a generator before it trains, and then trains nothing.
         listed = list(experiences) if isinstance(experiences, Iterator) else experiences
+        if not self.model.has_gates:  # Plugins may list the parameters as soon as training starts.
+            for first in islice(listed if isinstance(listed, Iterable) else [listed], 1):
+                self._gates.prepare(self, first)
         return super().train(listed, eval_streams, **kwargs)
 
     def eval_epoch(self, **kwargs: Any) -> None:

@@ -207,7 +207,12 @@ def test_mixed_batches_give_each_example_its_own_tasks_logits_and_classes():
 
 @pytest.mark.parametrize(
     "plugin",
-    [lambda: ReplayPlugin(24), lambda: LwFPlugin(), lambda: EWCPlugin(1.0), lambda: AGEMPlugin(16, 8)],
+    [
+        lambda: ReplayPlugin(24),
+        lambda: LwFPlugin(),
+        lambda: EWCPlugin(1.0),
+        lambda: AGEMPlugin(16, 8),
+    ],
     ids=["replay", "LwF", "EWC", "A-GEM"],
 )
 def test_avalanches_own_plugins_change_nothing_that_a_finished_task_uses(plugin):
@@ -226,6 +231,23 @@ def test_a_plugin_that_writes_to_the_weights_cannot_reach_a_finished_task(event)
             parameter.data.mul_(0.9)
 
     train_and_check_others_stay(build(plugins=[on(event, shrink)]), benchmark_of().train_stream)
+
+
+def test_plugins_see_the_gates_as_soon_as_training_starts():
+    sizes = []
+    plugins = [on("before_training", lambda strategy: sizes.append(len(strategy.model.embedding)))]
+    build(plugins=plugins).train(benchmark_of().train_stream[0])
+    assert sizes == [32 + 24]
+
+
+def test_gates_learn_when_a_plugin_trains_in_evaluation_mode():
+    def final_state(plugins):
+        torch.manual_seed(0)
+        strategy = build(net=mlp(), plugins=plugins)
+        strategy.train(benchmark_of().train_stream)
+        return strategy.model.state_dict()
+
+    assert same_state(final_state([on("before_training_epoch", lambda s: s.model.eval())]), final_state([]))
 
 
 def test_replay_may_leave_a_task_a_single_example():

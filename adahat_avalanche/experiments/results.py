@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from adahat_avalanche.experiments.catalog import METHODS, REFERENCES
 from adahat_avalanche.experiments.settings import PROTOCOL, Settings, describe
 from adahat_avalanche.files import atomic_write
+from adahat_avalanche.scores import average_accuracy, require_fractions
 
 FORMAT_VERSION = 1
 FILE_NAME = "result.json"
@@ -79,7 +80,7 @@ class Result:
         try:
             stored = json.loads(path.read_bytes())
             version = stored["format_version"]
-            if version == FORMAT_VERSION:
+            if version <= FORMAT_VERSION:
                 return cls._from_stored(stored)
         except (ValueError, KeyError, TypeError) as error:
             raise ValueError(
@@ -96,17 +97,32 @@ class Result:
         for name in ("benchmark", "method", "seed", "tasks"):
             if name not in stored["settings"]:
                 raise KeyError(name)
-        return cls(**{name: stored[name] for name in cls.__dataclass_fields__ if name != "references"})
+        result = cls(**{name: stored[name] for name in cls.__dataclass_fields__ if name != "references"})
+        for name, blank in vars(cls({})).items():
+            if type(getattr(result, name)) is not type(blank):
+                raise TypeError(f"{name} must be of type {type(blank).__name__}")
+        if type(result.settings["tasks"]) is not int:
+            raise TypeError("tasks must be a whole number")
+        for row in result.accuracy:
+            require_fractions("accuracy", row)
+        if result.accuracy and result.method not in REFERENCES:
+            average_accuracy(result.accuracy)  # Refuses what is no accuracy matrix.
+        return result
 
 
 def load_results(directory: str | os.PathLike[str]) -> list[Result]:
     """The finished runs in and below `directory`, each with the references that are stored there for it."""
     stored = [Result.load(path.parent) for path in sorted(Path(directory).rglob(FILE_NAME))]
-    results = with_references(result for result in stored if result.finished)
+    # A run that is stored twice, by `run` and by `compare` for instance, is one seed and not two.
+    distinct = {frozenset(result.settings.items()): result for result in reversed(stored) if result.finished}
+    results = with_references(reversed(distinct.values()))
     if not results:
-        raise ValueError(
-            f"{directory} holds no finished run. Name the --out folder of `adahat run` or `adahat compare`."
+        remedy = (
+            "Repeat the command that began them"
+            if stored
+            else "Name the --out folder of `adahat run` or `adahat compare`"
         )
+        raise ValueError(f"{directory} holds no finished run{' yet' if stored else ''}. {remedy}.")
     return results
 
 

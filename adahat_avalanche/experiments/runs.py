@@ -21,7 +21,7 @@ from adahat_avalanche.experiments.jobs import Job, find_benchmark, find_method
 from adahat_avalanche.experiments.recording import GateRecorder, steps_of_task
 from adahat_avalanche.experiments.references import independent_accuracy, joint_accuracy, random_accuracy
 from adahat_avalanche.experiments.results import FILE_NAME, Result
-from adahat_avalanche.experiments.settings import DEFAULTS
+from adahat_avalanche.experiments.settings import DEFAULTS, Settings, describe
 from adahat_avalanche.experiments.training import Learner, StrategyBuilder, repeatable, reseed
 from adahat_avalanche.strategies import GatedStrategy
 
@@ -89,6 +89,8 @@ def remove_checkpoints(out: Path, but: Path | None = None) -> None:
 
 @contextmanager
 def _alone_in(out: Path) -> Iterator[None]:
+    if out.is_file():
+        raise ValueError(f"{out} is a file. Name a folder for the results.")
     out.mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(out / LOCK_NAME).acquire(blocking=False)
@@ -138,6 +140,7 @@ def _train(
     train, test = first_tasks(scenario, job.settings["tasks"])
     learner = Learner(job.build_strategy, job.benchmark.network, job.settings)
     strategy = learner.strategy
+    strategy.plugins.append(_Signature(job.settings))
     # Another's strategy may keep state that we cannot see, so its run starts again instead.
     resumable = result.method in METHODS
     if out and resumable and _checkpoint(out, result).exists():
@@ -176,6 +179,23 @@ def _load(strategy: Any, path: Path, finished: list[Any]) -> None:
             strategy.load(path)
     except ValueError as error:
         raise ValueError(f"{error} Or delete it, and the run starts from its first task.") from error
+
+
+class _Signature(SupervisedPlugin):
+    """Puts a run's settings in its checkpoints, so that another run's is not taken for its own."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        self.settings = settings
+
+    def state_dict(self) -> Settings:
+        return self.settings
+
+    def load_state_dict(self, stored: Settings) -> None:
+        if other := {name: value for name, value in stored.items() if value != self.settings.get(name)}:
+            raise ValueError(
+                f"The checkpoint is of another run ({', '.join(describe(other))}). Restore this run's."
+            )
 
 
 class _Reporter(SupervisedPlugin):

@@ -61,15 +61,20 @@ def terminal_table(results: Sequence[Result]) -> Table:
     """The table for `rich.print`."""
     (method, *numbers), *rows = text_cells(results)
     table = Table(
-        Column(method, overflow="fold", width=min(24, max(len(row[0]) for row in rows))),
+        Column(method, overflow="fold", width=min(24, max(len(method), *(len(row[0]) for row in rows)))),
         *(Column(name, justify="right", overflow="fold") for name in numbers),
+        caption="Scored on validation data"
+        if all(run.settings.get("validation") for run in results)
+        else None,
         box=box.SIMPLE_HEAD,
         collapse_padding=True,
         pad_edge=False,
         show_edge=False,
     )
     for label, *cells in rows:
-        # In a narrow terminal, a cell breaks before its ±.
+        if numbers[-1] == "NC":  # Without its spread, the default table fits in 80 columns.
+            cells[-1] = cells[-1].partition(" ±")[0]
+        # In a narrower terminal, a cell breaks before its ±.
         table.add_row(Text(label), *(cell.replace("± ", "±") for cell in cells))
     return table
 

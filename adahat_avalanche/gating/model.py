@@ -41,7 +41,7 @@ class GatedModel(TaskStore, MultiTaskModule):
         if example_input is not None:
             self.place_gates(example_input)
 
-    def forward(self, x: Tensor, task_labels: int | Tensor | None = None) -> Any:
+    def forward(self, x: Tensor, task_labels: int | Tensor | None) -> Any:
         """Logits for one task (an int), for a task per example (a tensor), or for all as a dict (None).
 
         With a tensor, every row is as wide as the widest head; classes that its task lacks get -1000.
@@ -49,13 +49,15 @@ class GatedModel(TaskStore, MultiTaskModule):
         if task_labels is None:
             return MultiTaskModule.forward_all_tasks(self, x)
         labels = torch.as_tensor(task_labels)
+        if labels.is_floating_point() and (labels % 1).any():
+            raise ValueError(f"Task labels are whole numbers, not {task_labels}.")
         if labels.ndim == 0:
             return self.forward_single_task(x, int(labels))
         if labels.shape != (len(x),):
             raise ValueError(
                 f"Give one task label, or one for each of {len(x)} examples, not {labels.shape}."
             )
-        tasks = sorted(set(labels.tolist()))
+        tasks = sorted(map(int, set(labels.tolist())))
         if len(tasks) == 1:
             return self._padded(self.forward_single_task(x, tasks[0]))
         places = [(labels == task).nonzero().flatten().to(x.device) for task in tasks]
@@ -68,7 +70,9 @@ class GatedModel(TaskStore, MultiTaskModule):
 
     def forward_single_task(self, x: Tensor, task_label: int) -> Tensor:
         if task_label == self.active_task:
-            units = self.gates() if self.training else self.units(task_label)
+            # A plugin may train in evaluation mode, to hold batch statistics still; the gates learn anyway.
+            in_step = self.step_gates is not None and torch.is_grad_enabled()
+            units = self.gates() if self.training or in_step else self.units(task_label)
             return self.backbone.run_gated(x, task_label, units)
         if (
             task_label in self._awaited
@@ -86,7 +90,7 @@ class GatedModel(TaskStore, MultiTaskModule):
 
     def masks(self, task: int) -> dict[str, Tensor]:
         """The task's binary gates, each named after the first layer that reads it."""
-        return self.plan.by_gate(self.units(task))
+        return self.plan.by_gate(self.units(int(task)))
 
     def summary(self) -> Summary:
         """A printable table of each layer's gate, size and share in use, and the bytes that a task costs."""

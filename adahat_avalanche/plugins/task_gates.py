@@ -43,20 +43,24 @@ class TaskGatesPlugin(StepHooks):
         if not any(isinstance(plugin, cls) for plugin in strategy.plugins):
             strategy.plugins = [cls(), *strategy.plugins]  # A new list: Avalanche is walking the old one.
 
+    def prepare(self, strategy: Any, experience: Any) -> int:
+        """Check a training experience, place the gates if they are not yet there, and return its task."""
+        if DistributedHelper.is_distributed:
+            raise RuntimeError("The HAT family does not support distributed training. Use one process.")
+        task = task_labels.task_to_train(experience)
+        if not self._gated_model(strategy).tasks:
+            task_labels.require_task_labels(experience)
+        self._place_gates(strategy, experience.dataset.train())
+        return task
+
     def before_training(self, strategy: Any, **kwargs: Any) -> None:
         self._gated_model(strategy).settle()
 
     def after_train_dataset_adaptation(self, strategy: Any, **kwargs: Any) -> None:
         # This is the last callback before Avalanche looks for new parameters, and fails to group them.
-        if DistributedHelper.is_distributed:
-            raise RuntimeError("The HAT family does not support distributed training. Use one process.")
-        task = task_labels.task_to_train(strategy.experience)
-        model = self.model = self._gated_model(strategy)
-        if not model.tasks:
-            task_labels.require_task_labels(strategy.experience)
+        task = self.prepare(strategy, strategy.experience)
+        model = self.model = strategy.model
         self._inputs = task_labels.sample_inputs(strategy.adapted_dataset, _EXAMPLES).to(strategy.device)
-        if not model.has_gates:
-            model.place_gates(self._inputs[::3])
         if self._head_group is None:
             self._head_group = head_group(strategy.optimizer, model)
         retired = [*self._head, *model.backbone.heads.parameters()]
@@ -112,12 +116,16 @@ class TaskGatesPlugin(StepHooks):
         dataset, model = strategy.adapted_dataset, self._gated_model(strategy)
         if len(dataset) == 0:
             raise ValueError("This experience has no examples to evaluate. Leave it out of the stream.")
-        if not model.has_gates:
-            model.place_gates(task_labels.sample_inputs(dataset, _EXAMPLES)[::3])
+        self._place_gates(strategy, dataset)
         model.await_tasks(task_labels.tasks_in(dataset), max(task_labels.classes_in(dataset)) + 1)
 
     def after_eval(self, strategy: Any, **kwargs: Any) -> None:
         set_random_state(self._random_state)
+
+    @staticmethod
+    def _place_gates(strategy: Any, dataset: Any) -> None:
+        if not strategy.model.has_gates:
+            strategy.model.place_gates(task_labels.sample_inputs(dataset, _EXAMPLES // 3))
 
     @staticmethod
     def _gated_model(strategy: Any) -> GatedModel:

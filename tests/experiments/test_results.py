@@ -47,13 +47,24 @@ def test_a_field_from_a_later_release_is_passed_over(tmp_path):
         ("[]", "damaged"),
         (VERSION_1.replace('"method": "hat", ', ""), "damaged"),
         (VERSION_1.replace('"format_version": 1', '"format_version": 2'), "Upgrade"),
+        (VERSION_1.replace('"format_version": 1', '"format_version": "1"'), "damaged"),
+        (VERSION_1.replace("[[0.9]", "[[90]"), "fractions from 0 to 1"),
+        (VERSION_1.replace("[[0.9]", "[[null]"), "damaged"),
+        (VERSION_1.replace("[[0.9]", "[[0.9, 0.1]"), "Row 0"),
+        (VERSION_1.replace("[[4, 1.0], [8, 0.5]]", "null"), "capacity must be"),
     ],
-    ids=["cut short", "another program's", "no method", "newer"],
+    ids=["cut short", "another program's", "no method", "newer", "text", "percent", "gap", "square", "null"],
 )
 def test_an_unreadable_file_is_named(tmp_path, text, message):
     (tmp_path / "result.json").write_text(text)
     with pytest.raises(ValueError, match=rf"result\.json .*{message}"):
         load_results(tmp_path)
+
+
+def test_a_run_that_is_stored_twice_counts_once(tmp_path):
+    for folder, seed in [("a", 0), ("b", 0), ("c", 1)]:
+        result(seed=seed).save(tmp_path / folder)
+    assert [run.settings["seed"] for run in load_results(tmp_path)] == [0, 1]
 
 
 def test_finished_runs_are_loaded_with_the_references_of_their_own_seed(tmp_path):

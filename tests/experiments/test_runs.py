@@ -43,6 +43,14 @@ def interrupt(monkeypatch, *arguments, **settings):
             run(*arguments, **settings)
 
 
+def test_another_runs_checkpoint_is_refused(tmp_path, monkeypatch):
+    for seed in (0, 1):
+        interrupt(monkeypatch, STATEFUL, "hat", out=tmp_path / str(seed), seed=seed)
+    (tmp_path / "1" / "checkpoint-after-2.pt").replace(tmp_path / "0" / "checkpoint-after-2.pt")
+    with pytest.raises(ValueError, match=r"another run \(seed=1\)"):
+        run(STATEFUL, "hat", out=tmp_path / "0")
+
+
 @pytest.mark.parametrize("method", METHODS)
 def test_a_resumed_run_ends_as_an_unbroken_one(method, tmp_path, monkeypatch):
     settings = {"si_lambda": 1e4} if method == "si" else {}
