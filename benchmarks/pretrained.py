@@ -2,7 +2,8 @@
 
 python benchmarks/pretrained.py [--validation] [--methods probe hat copies]
 
-Five CIFAR-100 tasks of five classes, enlarged to 64 × 64. All three use Adam, the same epochs and batches.
+Five CIFAR-100 tasks of five classes, enlarged to 64 × 64. HAT and the copies train alike, with Adam at a
+rate that falls along a cosine.
 """
 
 import argparse
@@ -14,6 +15,7 @@ import timm
 import torch
 from avalanche.benchmarks import SplitCIFAR100, tensors_benchmark
 from avalanche.training import Naive
+from avalanche.training.plugins import LRSchedulerPlugin
 from sklearn.linear_model import LogisticRegressionCV
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
@@ -21,7 +23,7 @@ from torch.nn.functional import interpolate
 from adahat_avalanche import HAT, batches
 
 Data = tuple[Tensor, Tensor]
-EPOCHS, BATCH_SIZE, SIDE = 3, 64, 64
+EPOCHS, BATCH_SIZE, SIDE = 5, 64, 64
 
 
 def resnet(classes: int) -> nn.Module:
@@ -65,14 +67,12 @@ def probe(tasks: list[tuple[Data, Data]], lr: float) -> list[float]:
 def trained(kind: Any, tasks: list[tuple[Data, Data]], lr: float, **settings: Any) -> nn.Module:
     net = resnet(5)
     optimizer = torch.optim.Adam(net.parameters(), lr, fused=True)
-    strategy = kind(
-        model=net,
-        optimizer=optimizer,
-        train_mb_size=BATCH_SIZE,
-        train_epochs=EPOCHS,
-        evaluator=None,
-        **settings,
+    cosine = torch.optim.lr_scheduler.CosineAnnealingLR(
+        optimizer, EPOCHS * (len(tasks[0][0][1]) // BATCH_SIZE)
     )
+    settings |= {"train_mb_size": BATCH_SIZE, "train_epochs": EPOCHS, "evaluator": None}
+    plugins = [LRSchedulerPlugin(cosine, step_granularity="iteration")]
+    strategy = kind(model=net, optimizer=optimizer, plugins=plugins, **settings)
     train, test = zip(*tasks, strict=True)
     strategy.train(tensors_benchmark(train, test, task_labels=range(len(tasks))).train_stream, drop_last=True)
     return strategy.model.eval()
@@ -87,7 +87,7 @@ def copies(tasks: list[tuple[Data, Data]], lr: float) -> list[float]:
     return [accuracy(trained(Naive, [task], lr), task[1]) for task in tasks]
 
 
-METHODS = {"probe": (probe, 0.0), "hat": (hat, 1e-3), "copies": (copies, 1e-3)}
+METHODS = {"probe": (probe, 0.0), "hat": (hat, 1e-2), "copies": (copies, 1e-3)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from adahat_avalanche.gating.plan import Plan
 
-OPEN_EMBEDDING = 0.1
-"""Where a pretrained layer's gates start: open, yet near enough to 0 for a task to close some."""
+OPEN_EMBEDDING = 1.0
+"""Where a pretrained layer's gates start. Nearer to 0, they flip by chance and upset the frozen layers."""
 
 
 def submodule_names(net: nn.Module, pretrained: bool | Iterable[str]) -> list[str]:
