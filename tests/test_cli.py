@@ -1,10 +1,13 @@
 import json
+import os
 import subprocess
 import sys
 import time
+from statistics import fmean
 from urllib.error import URLError
 
 import pytest
+import torch
 
 from adahat_avalanche import Result, load_results, run
 from adahat_avalanche.cli import main
@@ -14,7 +17,8 @@ QUICK = ["--tasks", "2", "--epochs", "1"]
 
 def test_the_default_run_keeps_its_tasks_and_survives_a_kill(tmp_path, capsys):
     process = subprocess.Popen(
-        [sys.executable, "-m", "adahat_avalanche", "run", "--tasks=4", "--out", tmp_path]
+        [sys.executable, "-m", "adahat_avalanche", "run", "--tasks=4", "--out", tmp_path],
+        env=os.environ | {"OMP_NUM_THREADS": "1"},
     )
     while process.poll() is None and not (tmp_path / "result.json").exists():
         time.sleep(0.01)
@@ -23,11 +27,14 @@ def test_the_default_run_keeps_its_tasks_and_survives_a_kill(tmp_path, capsys):
     killed = Result.load(tmp_path)
     assert not killed.finished
 
+    torch.set_num_threads(2)
     assert main(["run", "--tasks=4", "--out", str(tmp_path)]) == 0
+    torch.set_num_threads(1)
     stored = json.loads((tmp_path / "result.json").read_text())
     assert stored["seconds"][0] == killed.seconds[0]
     assert stored["accuracy"] == run(tasks=4).accuracy
-    assert min(stored["accuracy"][-1]) > 0.8
+    assert fmean(stored["accuracy"][-1]) > 0.85
+    assert stored["accuracy"][-1][0] > run(method="finetuning", tasks=4).accuracy[-1][0] + 0.2
     assert {"torch", "avalanche-lib"} < stored["versions"].keys()
     assert f"{100 * stored['accuracy'][-1][0]:.1f}" in capsys.readouterr().out
     assert (tmp_path / "accuracy.png").read_bytes().startswith(b"\x89PNG")

@@ -22,7 +22,7 @@ from adahat_avalanche.experiments.recording import GateRecorder, steps_of_task
 from adahat_avalanche.experiments.references import independent_accuracy, joint_accuracy, random_accuracy
 from adahat_avalanche.experiments.results import FILE_NAME, Result
 from adahat_avalanche.experiments.settings import DEFAULTS, Settings, describe
-from adahat_avalanche.experiments.training import Learner, StrategyBuilder, repeatable, reseed
+from adahat_avalanche.experiments.training import Learner, StrategyBuilder, cpu_threads, repeatable, reseed
 from adahat_avalanche.strategies import GatedStrategy
 
 # Called after each step with the task, the steps made in it, and the steps planned for it.
@@ -110,7 +110,10 @@ def _new_result(job: Job) -> Result:
 def _complete(job: Job, result: Result, out: Path | None, progress: Progress | None) -> Result:
     settings = job.settings
     job.benchmark.download()
-    with repeatable():
+    with (
+        repeatable(),
+        cpu_threads(result.threads),
+    ):  # Rounding depends on them, so a resumed run keeps its own.
         reseed(settings["seed"])  # For a scenario that draws from the global generators.
         scenario = job.benchmark.scenario(settings["tasks"], settings["seed"])
         if settings["validation"]:

@@ -61,6 +61,16 @@ def repeatable() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def cpu_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 def reseed(*keys: int) -> None:
     # The length comes first because SeedSequence does not tell (0,) from (0, 0).
     seed = int(np.random.SeedSequence([len(keys), *keys]).generate_state(1)[0])

@@ -11,7 +11,8 @@ from functools import partial
 from typing import Any
 
 import loky
-import torch
+
+from adahat_avalanche.experiments.training import cpu_threads
 
 Calls = Mapping[int, Callable[[], Any]]
 Outcomes = Iterator[tuple[int, Any]]
@@ -68,13 +69,8 @@ def on_dask(calls: Calls, threads: int, scheduler: str) -> Outcomes:
 
 
 def _with_threads(call: Callable[[], Any], threads: int) -> Any:
-    with _one_run_at_a_time:
-        before = torch.get_num_threads()
-        torch.set_num_threads(threads)
-        try:
-            return call()
-        finally:
-            torch.set_num_threads(before)
+    with _one_run_at_a_time, cpu_threads(threads):
+        return call()
 
 
 def _outcome(call: Callable[[], Any]) -> Any:

@@ -53,7 +53,7 @@ def test_weights_are_shared_and_a_task_costs_under_two_percent(name):
         owner = type(net.get_submodule(key.rpartition(".")[0])).__name__
         return "Norm" in owner or "pos" in key
 
-    copied = {key: net.state_dict()[key] for key in model.plan.per_task}
+    copied = {key: model.backbone.tensors[key] for key in model.plan.per_task}
     for key, tensor in copied.items():
         assert tensor.ndim < 2 or not isinstance(net.get_submodule(key.rpartition(".")[0]), WEIGHTED)
     assert summary.copied_bytes == sum(tensor.nbytes for tensor in copied.values())
