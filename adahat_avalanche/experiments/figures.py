@@ -66,7 +66,10 @@ def plot_adjustment_rates(result: Result, ax: Axes | None = None, weight: str | 
     panels = {
         name: np.array(rates) for name, rates in _chosen(result, "weight", result.rates, weight).items()
     }
-    scale = LogNorm(_decade_below(np.concatenate([rates.ravel() for rates in panels.values()])), 1)
+    drawn = np.concatenate([rates.ravel() for rates in panels.values()])
+    least = _decade_below(drawn)
+    # In a full network no rate is near 1, and a scale up to 1 would show one colour.
+    scale = LogNorm(least, max(drawn.max(), 10 * least))
     ax = _axes(ax)
     image = _side_by_side(ax, panels, 1, cmap=colormaps["viridis"].with_extremes(bad="#cccccc"), norm=scale)
     ax.figure.colorbar(image, ax=ax, label="Adjustment rate (grey: 0)")

@@ -86,8 +86,6 @@ class TaskStore(nn.Module):
     def _adopt(self, plan: Plan) -> None:
         self._backbone = Backbone(self.net, plan, self.pretrained)
         self.embedding.data = self.backbone.heads.replaced[0].new_zeros(plan.n_units)
-        if self.pretrained:
-            self.origin = Copies(self.backbone.own_tensors())
         self._update_heads()
 
     def state_of(self, task: int) -> Any:
@@ -122,6 +120,8 @@ class TaskStore(nn.Module):
         if self.settled is None:
             self.settle()
         self._state_at_start = self._copy_of_state()
+        if self.pretrained and not self.known_train_tasks_labels:
+            self.origin = Copies(self.backbone.own_tensors())
         if self.active_task is None and task in self.tasks:
             self.embedding.copy_(self.state_of(task).embedding)
             self.backbone.load_own(self.state_of(task).own.tensors())
@@ -134,15 +134,10 @@ class TaskStore(nn.Module):
 
     def _copy_of_state(self) -> dict[str, Any]:
         # Settled tensors are copies already, and finished tasks' are never written to.
-        copies = {f"net.{name}": tensor for name, tensor in self._settled.tensors.items()}
-        return {
-            key: value
-            if key.startswith("finished.")
-            else copies[key]
-            if key in copies
-            else copy.deepcopy(value)
-            for key, value in self.state_dict().items()
-        }
+        state = self.state_dict()
+        safe = {f"net.{name}": tensor for name, tensor in self._settled.tensors.items()}
+        safe |= self.finished.state_dict(prefix="finished.")
+        return {key: safe[key] if key in safe else copy.deepcopy(value) for key, value in state.items()}
 
     def _draw_embedding(self) -> None:
         self.embedding.normal_()
@@ -242,7 +237,8 @@ class TaskStore(nn.Module):
             self._adopt(layout.plan)
         self.backbone.pretrained_norms = pretrained_norms(self.net, self.pretrained)
         own = self.backbone.own_tensors()
-        self.origin = Copies(own if self.pretrained else {})
+        begun = bool(layout.tasks) or layout.active_task is not None
+        self.origin = Copies(own if self.pretrained and begun else {})
         rows = self.embedding.new_zeros(sum(self.plan.row_counts), dtype=torch.bool)
         self.finished = nn.ModuleDict(
             {str(t): TaskState(self.embedding, rows.clone(), own) for t in layout.tasks}

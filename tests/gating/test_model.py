@@ -144,6 +144,14 @@ def test_a_pretrained_network_starts_as_it_was_and_keeps_its_weights():
     assert accuracy(strategy, benchmark_of().test_stream[2]) > 0.9
 
 
+def test_pretrained_values_may_be_loaded_after_the_gates_are_placed():
+    net = normed_mlp()
+    model = GatedModel(net, PROBE, pretrained=True)
+    net[1].running_mean.fill_(0.25)
+    build(net=model).train(benchmark_of().train_stream)
+    assert (model.state_of(2).own.tensors()["1.running_mean"] == 0.25).all()
+
+
 def test_new_layers_on_a_pretrained_backbone_train():
     net = mlp()
     old, new = net[0].weight.clone(), net[2].weight.clone()
