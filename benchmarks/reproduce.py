@@ -13,8 +13,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from cropped_resnet import CROPPED_CIFAR100
 from rich.console import Console
 
+from adahat_avalanche.experiments.benchmarks import PERMUTED_MNIST, Benchmark
 from adahat_avalanche.experiments.jobs import Job
 from adahat_avalanche.experiments.results import FILE_NAME, Result
 from adahat_avalanche.experiments.settings import PRECISIONS
@@ -30,14 +32,14 @@ ABLATIONS = ["adahat-no-sum", "adahat-no-reg"]
 
 @dataclass
 class Part:
-    benchmark: str
+    benchmark: Benchmark
     methods: list[str]
     seeds: int
     settings: dict[str, Any] = field(default_factory=dict)
     references: bool = False
 
 
-MNIST, CIFAR = "permuted-mnist", "split-cifar100"
+MNIST, CIFAR = PERMUTED_MNIST, CROPPED_CIFAR100
 EXPERIMENTS = {
     "mnist-table": [Part(MNIST, FAMILY + BASELINES, 5, references=True)],
     "mnist-long": [
