@@ -20,8 +20,11 @@ from adahat_avalanche.gating.linear_kernel import quick_kernel
 from adahat_avalanche.plugins.fast_data import FastDataPlugin
 from adahat_avalanche.plugins.gradient_scaling import GradientScalingPlugin
 from adahat_avalanche.plugins.mask_regularization import MaskRegularizationPlugin
+from adahat_avalanche.plugins.rates import RatePlugin
+from adahat_avalanche.plugins.rationed_gates import RationedGatesPlugin
 from adahat_avalanche.plugins.schedule_restart import ScheduleRestart
 from adahat_avalanche.plugins.task_gates import TaskGatesPlugin
+from adahat_avalanche.plugins.update_scaling import UpdateScalingPlugin
 from adahat_avalanche.precision import MixedPrecision
 from adahat_avalanche.rules import (
     AdaptiveRule,
@@ -87,13 +90,12 @@ class GatedStrategy(MixedPrecision, LeanCallbacks):
             raise ValueError("This GatedModel was built without `pretrained=True`. Pass it there instead.")
         theirs = list(plugins or [])
         for plugin in theirs:
-            if isinstance(plugin, TaskGatesPlugin | MaskRegularizationPlugin | GradientScalingPlugin):
+            if isinstance(plugin, TaskGatesPlugin | MaskRegularizationPlugin | RatePlugin):
                 raise ValueError(
                     f"{type(self).__name__} has a {type(plugin).__name__} already. Set it with the "
                     "strategy's `s_max`, `sparsity` and `rule`."
                 )
-        self._gates = TaskGatesPlugin(s_max)
-        self.scaling = GradientScalingPlugin(self.default_rule if rule is None else rule)
+        self._gates, self.scaling = self._gates_and_scaling(s_max, rule)
         super().__init__(
             model=model,
             optimizer=optimizer,
@@ -115,6 +117,11 @@ class GatedStrategy(MixedPrecision, LeanCallbacks):
             precision=precision,
             **base_kwargs,
         )
+
+    def _gates_and_scaling(
+        self, s_max: float, rule: AdjustmentRule | None
+    ) -> tuple[TaskGatesPlugin, RatePlugin]:
+        return TaskGatesPlugin(s_max), GradientScalingPlugin(self.default_rule if rule is None else rule)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a checkpoint. If that is interrupted, a file that was at `path` stays as it was."""
@@ -237,3 +244,53 @@ class AdaHATNoReg(_AlphaStrategy):
     """AdaHAT without the network's sparsity."""
 
     rule_for_alpha = NoRegRule
+
+
+class RationedHAT(GatedStrategy):
+    """HAT with a ration of free units for each task, which also reuses every unit of earlier tasks.
+
+    Args:
+        expected_tasks: A hint of how many tasks will come. More may come, and they still learn.
+        plasticity: With 0, a finished task never changes. Up to 1, it is how far weights in use may move
+            once the network is full.
+    """
+
+    # Avalanche maps positional arguments onto this signature, so it repeats `Naive`'s.
+    def __init__(
+        self,
+        *,
+        model: nn.Module,
+        optimizer: Optimizer,
+        criterion: Criterion = _CROSS_ENTROPY,
+        train_mb_size: int = 1,
+        train_epochs: int = 1,
+        eval_mb_size: int | None = None,
+        device: str | torch.device = "cpu",
+        plugins: Sequence[BasePlugin] | None = None,
+        evaluator: Evaluator = default_evaluator,
+        eval_every: int = -1,
+        expected_tasks: int | None = None,
+        plasticity: float = 0.0,
+        **kwargs: Any,
+    ) -> None:
+        self.expected_tasks, self.plasticity = expected_tasks, plasticity
+        super().__init__(
+            model=model,
+            optimizer=optimizer,
+            criterion=criterion,
+            train_mb_size=train_mb_size,
+            train_epochs=train_epochs,
+            eval_mb_size=eval_mb_size,
+            device=device,
+            plugins=plugins,
+            evaluator=evaluator,
+            eval_every=eval_every,
+            **kwargs,
+        )
+
+    def _gates_and_scaling(
+        self, s_max: float, rule: AdjustmentRule | None
+    ) -> tuple[TaskGatesPlugin, RatePlugin]:
+        if rule is not None:
+            raise ValueError("RationedHAT takes no rule. Set `plasticity`, or use GatedStrategy.")
+        return RationedGatesPlugin(s_max, self.expected_tasks), UpdateScalingPlugin(self.plasticity)

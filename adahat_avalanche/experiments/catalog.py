@@ -11,6 +11,7 @@ BENCHMARKS = {
 }
 
 HAT_FAMILY = {
+    "rationed-hat": f"{_STRATEGIES}:RationedHAT",
     "adahat": f"{_STRATEGIES}:AdaHAT",
     "hat": f"{_STRATEGIES}:HAT",
     "hat-random": f"{_STRATEGIES}:HATRandom",
@@ -36,5 +37,5 @@ REFERENCES = ("joint", "independent", "random")
 
 DEFAULT_BENCHMARK = "permuted-digits"
 DEFAULT_METHOD = "adahat"
-DEFAULT_COMPARISON = ("adahat", "hat", "ewc", "lwf", "finetuning")
+DEFAULT_COMPARISON = ("rationed-hat", "adahat", "hat", "ewc", "lwf", "finetuning")
 DEFAULT_SEEDS = 3

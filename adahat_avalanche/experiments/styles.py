@@ -12,6 +12,7 @@ from adahat_avalanche.experiments.results import Result
 
 # From Okabe and Ito's and Paul Tol's palettes for colour-blind readers.
 _BUILT_IN = {
+    "rationed-hat": ("#661100", "*"),
     "adahat": ("#d55e00", "o"),
     "hat": ("#0072b2", "s"),
     "hat-random": ("#56b4e9", "v"),

@@ -13,6 +13,7 @@ from adahat_avalanche.gating.plan import Layer, Plan
 from adahat_avalanche.gating.pretrained import pretrained_norms
 from adahat_avalanche.gating.substitution import Slots, call
 from adahat_avalanche.gating.task_state import TaskState
+from adahat_avalanche.gating.tuning import gained, shifted, tuned
 
 
 class Backbone:
@@ -41,10 +42,10 @@ class Backbone:
         for name, tensor in tensors.items():
             self.tensors[name].copy_(tensor)
 
-    def run_gated(self, x: Tensor, task: int, units: Tensor) -> Tensor:
+    def run_gated(self, x: Tensor, task: int, units: Tensor, tuning: Tensor | None) -> Tensor:
         """The task in training: soft or binary gates multiply the columns of the weights that read them."""
-        gates = self.plan.by_gate(units)
-        weights, hooks = {}, []
+        gates = self.plan.by_gate(gained(units, tuning))
+        weights, hooks = shifted(self.plan, self.tensors, tuning), []
         try:
             for layer in self.plan.layers:
                 if layer.gate is not None and layer.gate_input:
@@ -58,23 +59,23 @@ class Backbone:
             for handle in hooks:
                 handle.remove()
 
-    def weights_of(self, state: TaskState) -> dict[str, Tensor]:
-        """Every tensor that a finished task runs on. Nothing else can reach its logits."""
-        return masked(self.plan, self.tensors, state.rows, state.units) | state.own.tensors()
+    def weights_of(self, state: TaskState) -> tuple[dict[str, Tensor], Tensor]:
+        """Every tensor that a finished task runs on, and its gates. Nothing else can reach its logits."""
+        shared = tuned(self.plan, masked(self.plan, self.tensors, state.rows, state.units), state.tuning)
+        return shared | state.own.tensors(), gained(state.units, state.tuning)
 
     def run_finished(self, x: Tensor, task: int, weights: dict[str, Tensor], units: Tensor) -> Tensor:
         with self.tensors.evaluating():  # Replayed examples must not move its running statistics.
             return self._run(x, task, weights, self.plan.by_gate(units))
 
-    def find_rows(self, x: Tensor, task: int, units: Tensor) -> Tensor:
-        with torch.autocast(x.device.type, enabled=False):
-            return live_rows(
-                self.plan,
-                self.tensors,
-                units,
-                x,
-                lambda x, weights: self.run_finished(x.clone(), task, weights, units),
+    def find_rows(self, x: Tensor, task: int, units: Tensor, tuning: Tensor | None) -> Tensor:
+        def run(x: Tensor, weights: dict[str, Tensor]) -> Tensor:
+            return self.run_finished(
+                x.clone(), task, tuned(self.plan, weights, tuning), gained(units, tuning)
             )
+
+        with torch.autocast(x.device.type, enabled=False):
+            return live_rows(self.plan, self.tensors, units, x, run)
 
     def _run(self, x: Tensor, task: int, weights: dict[str, Tensor], gates: dict[str, Tensor]) -> Tensor:
         try:

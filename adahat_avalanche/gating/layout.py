@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from adahat_avalanche.gating.classifier import can_be_head
 from adahat_avalanche.gating.plan import Plan
 
-STATE_FORMAT = 1
+STATE_FORMAT = 2
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,11 @@ from avalanche.models import MultiTaskModule
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from adahat_avalanche.gating.loading import LoadableStore
 from adahat_avalanche.gating.summary import Summary, summarize
-from adahat_avalanche.gating.task_store import TaskStore
 
 
-class GatedModel(TaskStore, MultiTaskModule):
+class GatedModel(LoadableStore, MultiTaskModule):
     """Any classifier network, with learned gates and a head for each task.
 
     The strategies build one themselves. Build it yourself to choose the head, or to look at the gates
@@ -73,7 +73,7 @@ class GatedModel(TaskStore, MultiTaskModule):
             # A plugin may train in evaluation mode, to hold batch statistics still; the gates learn anyway.
             in_step = self.step_gates is not None and torch.is_grad_enabled()
             units = self.gates() if self.training or in_step else self.units(task_label)
-            return self.backbone.run_gated(x, task_label, units)
+            return self.backbone.run_gated(x, task_label, units, self.tuning)
         if (
             task_label in self._awaited
             and task_label not in self.known_train_tasks_labels
@@ -82,8 +82,7 @@ class GatedModel(TaskStore, MultiTaskModule):
             return self.embedding.new_zeros(len(x), self._awaited_width)
         if self._constant is not None and task_label in self._constant:
             return self.backbone.run_finished(x, task_label, *self._constant[task_label])
-        state = self.state_of(task_label)
-        weights_and_units = self.backbone.weights_of(state), state.units
+        weights_and_units = self.backbone.weights_of(self.state_of(task_label))
         if self._constant is not None:
             self._constant = {task_label: weights_and_units}
         return self.backbone.run_finished(x, task_label, *weights_and_units)

@@ -1,5 +1,6 @@
 """What discovery finds out about a network, as plain data that a checkpoint can hold."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -43,6 +44,15 @@ class Layer:
     def name(self) -> str:
         return self.weight.removesuffix(".weight")
 
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_table(self) -> bool:
+        """Whether it is looked up, not multiplied: its gate then lies along its rows."""
+        return self.rows == self.columns
+
     def on_rows(self, rows: Tensor) -> Tensor:
         return self.rows.spread(rows, self.shape)
 
@@ -74,6 +84,10 @@ class Plan:
     @cached_property
     def row_counts(self) -> list[int]:
         return [layer.rows.units for layer in self.layers]
+
+    @cached_property
+    def bias_sizes(self) -> dict[str, int]:
+        return {layer.bias: layer.rows.units for layer in self.layers if layer.bias is not None}
 
     def by_gate(self, units: Tensor) -> dict[str, Tensor]:
         return dict(zip(self.gates, units.split_with_sizes(list(self.gates.values())), strict=True))

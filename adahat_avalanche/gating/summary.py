@@ -30,7 +30,7 @@ class Summary:
     tasks: int
     shared_bytes: int
     gate_bytes: int
-    """Per task: its gate embedding and live rows."""
+    """Per task: its gate embedding and live rows, and its gains and shifts if it is rationed."""
     copied_bytes: int
     """Per task: its normalisation layers, position embeddings and the like."""
     head_bytes: int
@@ -79,13 +79,15 @@ def summarize(model: TaskStore) -> Summary:
         )
         for layer, its_rows in plan.by_layer(always_kept)
     )
+    tunings = [model.state_of(task).tuning for task in model.tasks]
+    tuning_bytes = max((tuning.nbytes for tuning in tunings if tuning is not None), default=0)
     heads = model.backbone.heads.classifiers.values()
     return Summary(
         layers,
         dict(plan.gates),
         tasks=len(kept),
         shared_bytes=sum(tensors[name].nbytes for name in used),
-        gate_bytes=model.embedding.nbytes + always_kept.nbytes,
+        gate_bytes=model.embedding.nbytes + always_kept.nbytes + tuning_bytes,
         copied_bytes=sum(tensors[name].nbytes for name in plan.per_task),
         head_bytes=max(sum(parameter.nbytes for parameter in head.parameters()) for head in heads),
     )

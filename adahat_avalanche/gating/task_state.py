@@ -20,15 +20,19 @@ class Copies(nn.Module):
 
 
 class TaskState(nn.Module):
-    """A task's gate embedding, its live rows, and its copy of everything that is not shared."""
+    """A task's gate embedding, live rows and tuning, and its copy of everything that is not shared."""
 
     embedding: Tensor
     rows: Tensor
+    tuning: Tensor | None
 
-    def __init__(self, embedding: Tensor, rows: Tensor, own: Mapping[str, Tensor]) -> None:
+    def __init__(
+        self, embedding: Tensor, rows: Tensor, tuning: Tensor | None, own: Mapping[str, Tensor]
+    ) -> None:
         super().__init__()
         self.register_buffer("embedding", embedding.detach().clone())
         self.register_buffer("rows", rows)
+        self.register_buffer("tuning", None if tuning is None else tuning.detach().clone())
         self.own = Copies(own)
 
     @property

@@ -1,4 +1,4 @@
-"""The life of a task in a gated network: begun, then finished or abandoned, and saved."""
+"""The life of a task in a gated network: begun, then finished or abandoned."""
 
 import copy
 import warnings
@@ -8,21 +8,27 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from adahat_avalanche.equations import attention, binary_attention, summative_attention
+from adahat_avalanche.equations import (
+    EMBEDDING_LIMIT,
+    attention,
+    binary_attention,
+    importance,
+    summative_attention,
+)
 from adahat_avalanche.gating.backbone import Backbone
+from adahat_avalanche.gating.fresh import redraw
 from adahat_avalanche.gating.heads import TaskHeads
 from adahat_avalanche.gating.inspection import inspect
-from adahat_avalanche.gating.layout import Layout
 from adahat_avalanche.gating.plan import Plan
 from adahat_avalanche.gating.pretrained import (
     OPEN_EMBEDDING,
     pretrained_flags,
-    pretrained_norms,
     submodule_names,
 )
 from adahat_avalanche.gating.settled import Settled
 from adahat_avalanche.gating.substitution import device_of
 from adahat_avalanche.gating.task_state import Copies, TaskState
+from adahat_avalanche.gating.tuning import tuning_size
 from adahat_avalanche.randomness import preserved_randomness
 
 
@@ -32,6 +38,10 @@ class TaskStore(nn.Module):
     The task in training works on the network's own tensors, which the user's optimizer holds. When it
     finishes, whatever is not shared is copied out of the optimizer's reach.
     """
+
+    # Both are there only while a rationed task is in training.
+    ration: Tensor | None
+    tuning: nn.Parameter | None
 
     def __init__(self, net: nn.Module, head: str | None, pretrained: bool | Iterable[str]) -> None:
         super().__init__()
@@ -46,6 +56,8 @@ class TaskStore(nn.Module):
         self.net = net
         self.pretrained = submodule_names(net, pretrained)
         self.embedding = nn.Parameter(torch.empty(0))
+        self.register_buffer("ration", None)
+        self.register_parameter("tuning", None)
         self.finished = nn.ModuleDict()
         self.origin = Copies({})  # A pretrained network's own values, from which each task starts.
         self.active_task: int | None = None
@@ -55,7 +67,6 @@ class TaskStore(nn.Module):
         self._state_at_start: dict[str, Any] = {}
         self._chosen_head = head
         self._backbone: Backbone | None = None
-        self.register_load_state_dict_post_hook(_settle_again)
 
     @property
     def has_gates(self) -> bool:
@@ -98,7 +109,10 @@ class TaskStore(nn.Module):
 
     def gates(self) -> Tensor:
         """The soft gates of the task in training, over all gated units."""
-        return attention(self.embedding, self.scale) if self.step_gates is None else self.step_gates
+        if self.step_gates is not None:
+            return self.step_gates
+        gates = attention(self.embedding, self.scale)
+        return gates if self.ration is None else gates * self.ration
 
     def units(self, task: int) -> Tensor:
         """A task's binary gates, over all gated units."""
@@ -113,8 +127,11 @@ class TaskStore(nn.Module):
         return summative_attention(torch.stack(rows)), summative_attention(torch.stack(units))
 
     @torch.no_grad()
-    def begin_task(self, task: int, classes: Iterable[int]) -> None:
-        """Make `task` the one in training: a new one, or one that returns and trains on."""
+    def begin_task(self, task: int, classes: Iterable[int], ration: Tensor | None = None) -> None:
+        """Make `task` the one in training: a new one, or one that returns and trains on.
+
+        A new task with a `ration` may use those units only, and learns a tuning too.
+        """
         if self.active_task not in (None, task):
             raise RuntimeError(f"Task {self.active_task} is still in training. Call `finish_task` first.")
         if self.settled is None:
@@ -123,10 +140,12 @@ class TaskStore(nn.Module):
         if self.pretrained and not self.known_train_tasks_labels:
             self.origin = Copies(self.backbone.own_tensors())
         if self.active_task is None and task in self.tasks:
-            self.embedding.copy_(self.state_of(task).embedding)
-            self.backbone.load_own(self.state_of(task).own.tensors())
+            self._take_up(self.state_of(task))
         elif self.active_task is None:
-            self._draw_embedding()
+            if ration is None:
+                self._draw_embedding()
+            else:
+                self._open(ration)
             self.backbone.heads.renew(task, self.backbone.heads.starting_out_features)
         self.backbone.heads.grow(task, sorted(classes))
         self.active_task = task
@@ -138,6 +157,24 @@ class TaskStore(nn.Module):
         safe = {f"net.{name}": tensor for name, tensor in self._settled.tensors.items()}
         safe |= self.finished.state_dict(prefix="finished.")
         return {key: safe[key] if key in safe else copy.deepcopy(value) for key, value in state.items()}
+
+    def _take_up(self, state: TaskState) -> None:
+        self.embedding.copy_(state.embedding)
+        self.backbone.load_own(state.own.tensors())
+        if state.tuning is not None:
+            self.ration, self.tuning = state.units, nn.Parameter(state.tuning.clone())
+
+    def _open(self, ration: Tensor) -> None:
+        self.embedding.copy_(torch.where(ration, OPEN_EMBEDDING, -EMBEDDING_LIMIT))
+        self._hold_ration(ration)
+        counts = self.plan.per_weight(*self.usage(), importance)
+        redraw(self.plan, self.backbone.tensors, {name: count == 0 for name, count in counts}, ration)
+
+    def _hold_ration(self, ration: Tensor | None) -> None:
+        self.ration = ration
+        self.tuning = (
+            None if ration is None else nn.Parameter(self.embedding.new_zeros(tuning_size(self.plan)))
+        )
 
     def _draw_embedding(self) -> None:
         self.embedding.normal_()
@@ -155,8 +192,9 @@ class TaskStore(nn.Module):
             self.begin_task(task, self.backbone.heads.classes(task).nonzero().flatten().tolist() or [0])
         self._require_sound(task)
         with preserved_randomness():
-            rows = self.backbone.find_rows(x, task, self.units(task))
-        self.finished[str(task)] = TaskState(self.embedding, rows, self.backbone.own_tensors())
+            rows = self.backbone.find_rows(x, task, self.units(task), self.tuning)
+        self.finished[str(task)] = TaskState(self.embedding, rows, self.tuning, self.backbone.own_tensors())
+        self._hold_ration(None)
         self.backbone.load_own(self.origin.tensors())
         self.active_task, self._state_at_start = None, {}
         self._update_heads()
@@ -185,7 +223,7 @@ class TaskStore(nn.Module):
 
     def _require_sound(self, task: int) -> None:
         head = self.backbone.heads.classifiers[str(task)]
-        trained = [self.embedding, *head.parameters()]
+        trained = [*self.parameters(recurse=False), *head.parameters()]
         trained += [tensor for tensor in self.backbone.tensors.values() if isinstance(tensor, nn.Parameter)]
         if not all(tensor.detach().sum(dtype=torch.float32).isfinite() for tensor in trained):
             self.abandon_task()
@@ -212,42 +250,3 @@ class TaskStore(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         # A copy is not in training, and a step's gates are part of a graph, which cannot be copied.
         return super().__getstate__() | {"step_gates": None, "settled": None, "_state_at_start": {}}
-
-    def get_extra_state(self) -> Tensor:
-        plan = self.plan if self.has_gates else None
-        widths = self.backbone.heads.widths() if self.has_gates else {}
-        return Layout(self.pretrained, plan, widths, self.tasks, self.active_task).to_tensor()
-
-    def set_extra_state(self, state: Tensor) -> None:
-        """Nothing is left to do: `_load_from_state_dict` has taken the shape, before any tensor loads."""
-
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
-        if f"{prefix}_extra_state" in state_dict:
-            layout = Layout.from_tensor(state_dict[f"{prefix}_extra_state"])
-            layout.require_fit(self.net, self.plan if self.has_gates else None, state_dict, f"{prefix}net.")
-            with preserved_randomness():
-                self._take_shape(layout)
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
-
-    def _take_shape(self, layout: Layout) -> None:
-        self.pretrained = layout.pretrained
-        if layout.plan is None:
-            return
-        if not self.has_gates:
-            self._adopt(layout.plan)
-        self.backbone.pretrained_norms = pretrained_norms(self.net, self.pretrained)
-        own = self.backbone.own_tensors()
-        begun = bool(layout.tasks) or layout.active_task is not None
-        self.origin = Copies(own if self.pretrained and begun else {})
-        rows = self.embedding.new_zeros(sum(self.plan.row_counts), dtype=torch.bool)
-        self.finished = nn.ModuleDict(
-            {str(t): TaskState(self.embedding, rows.clone(), own) for t in layout.tasks}
-        )
-        self.backbone.heads.resize(layout.head_widths)
-        self.active_task = layout.active_task
-        self._update_heads()
-
-
-def _settle_again(model: TaskStore, incompatible_keys: Any) -> None:
-    if model.settled is not None:
-        model.settle()

@@ -7,7 +7,7 @@ from avalanche.evaluation import PluginMetric
 from avalanche.evaluation.metric_results import MetricValue
 
 from adahat_avalanche.metrics.publishing import publish
-from adahat_avalanche.plugins.gradient_scaling import GradientScalingPlugin
+from adahat_avalanche.plugins.rates import RatePlugin
 
 
 class NetworkCapacity(PluginMetric[float | None]):
@@ -43,7 +43,7 @@ class NetworkCapacity(PluginMetric[float | None]):
         return type(self).__name__
 
     def _measure(self, strategy: Any) -> list[MetricValue]:
-        scalers = (plugin for plugin in strategy.plugins if isinstance(plugin, GradientScalingPlugin))
+        scalers = (plugin for plugin in strategy.plugins if isinstance(plugin, RatePlugin))
         self._capacity = capacity = next((scaler.capacity() for scaler in scalers), 1.0)
         # The name has no task in it, so that the whole run makes one curve.
         where = f"train_phase/{strategy.experience.origin_stream.name}_stream"

@@ -21,7 +21,7 @@ def head_group(optimizer: Optimizer, model: GatedModel) -> int:
 
 
 def enrol_task(optimizer: Optimizer, model: GatedModel, group: int, retired: list[Tensor]) -> list[Tensor]:
-    """Put the task's head and gates in `group` in place of earlier heads, and return the head."""
+    """Put the task's head and gates in `group` in place of earlier heads, and return what is its own."""
     heads = model.backbone.heads
     # A head may be tied to a weight of the backbone, which stays.
     gone = set(map(id, [*retired, *heads.replaced, *heads.parameters()]))
@@ -29,6 +29,7 @@ def enrol_task(optimizer: Optimizer, model: GatedModel, group: int, retired: lis
     for each in optimizer.param_groups:
         each["params"] = [parameter for parameter in each["params"] if id(parameter) not in gone]
     head: list[Tensor] = list(heads.classifiers[str(model.active_task)].parameters())
+    head += [] if model.tuning is None else [model.tuning]
     has_gates = any(p is model.embedding for each in optimizer.param_groups for p in each["params"])
     optimizer.param_groups[group]["params"] += head if has_gates else [*head, model.embedding]
     # Momentum from the last task would push on its weights, and Adam's scale would defeat the rates.

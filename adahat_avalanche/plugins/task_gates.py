@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from adahat_avalanche.arguments import require_between
-from adahat_avalanche.equations import EMBEDDING_LIMIT, annealed_scale, attention, gradient_compensation
+from adahat_avalanche.equations import EMBEDDING_LIMIT, annealed_scale, gradient_compensation
 from adahat_avalanche.gating import GatedModel
 from adahat_avalanche.plugins import task_labels
 from adahat_avalanche.plugins.optimizers import enrol_task, head_group, prefer_fused
@@ -66,10 +66,14 @@ class TaskGatesPlugin(StepHooks):
         retired = [*self._head, *model.backbone.heads.parameters()]
         if model.active_task not in (None, task):
             model.finish_task(self._inputs)  # It was interrupted, and keeps what it had learned.
-        model.begin_task(task, task_labels.classes_in(strategy.adapted_dataset))
+        model.begin_task(task, task_labels.classes_in(strategy.adapted_dataset), self._ration())
         self._head = enrol_task(strategy.optimizer, model, self._head_group, retired)
         prefer_fused(strategy.optimizer)
         strategy.optimized_param_id = None  # Avalanche's record of the heads that were just replaced.
+
+    def _ration(self) -> Tensor | None:
+        """The units that a new task may use, if not all."""
+        return None
 
     def before_training_epoch(self, strategy: Any, **kwargs: Any) -> None:
         self._batch = 0
@@ -81,7 +85,8 @@ class TaskGatesPlugin(StepHooks):
         self.model.scale = annealed_scale(self._batch, self._batches, self.s_max)
 
     def before_forward(self, strategy: Any, **kwargs: Any) -> None:
-        self.model.step_gates = attention(self.model.embedding, self.model.scale)
+        self.model.step_gates = None
+        self.model.step_gates = self.model.gates()
 
     def after_backward(self, strategy: Any, **kwargs: Any) -> None:
         self.model.step_gates = self.model.gates().detach()

@@ -1,0 +1,32 @@
+"""Draw shared weights afresh."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from adahat_avalanche.gating.plan import Layer, Plan
+
+
+@torch.no_grad()
+def redraw(
+    plan: Plan, weights: Mapping[str, Tensor], chosen: Mapping[str, Tensor], open_units: Tensor
+) -> None:
+    """Give the `chosen` weights values that keep a signal's size, where only `open_units` carry it.
+
+    That is LeCun's initialisation, for the number of inputs that are open. Biases become 0.
+    """
+    gates = plan.by_gate(open_units)
+    for layer in plan.layers:
+        weight = weights[layer.weight]
+        open_share = 1.0 if layer.gate is None else float(gates[layer.gate].float().mean())
+        if weight.requires_grad and chosen[layer.weight].any():
+            fresh = torch.randn_like(weight) / math.sqrt(max(1, _inputs(layer) * open_share))
+            torch.where(chosen[layer.weight], fresh, weight, out=weight)
+        if layer.bias is not None and weights[layer.bias].requires_grad:
+            weights[layer.bias].masked_fill_(chosen[layer.bias], 0)
+
+
+def _inputs(layer: Layer) -> int:
+    return 1 if layer.is_table else layer.size // layer.rows.units
