@@ -7,11 +7,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from adahat_avalanche.arguments import require_between
+from adahat_avalanche.gating import GatedModel
 from adahat_avalanche.gating.ration import free_column_shares
 from adahat_avalanche.plugins.rates import RatePlugin
 from adahat_avalanche.rules import AdaptiveRule, ConstantRule
 
-_TUNING_RATE = 16.0  # A gain or a shift is one number where a unit's weights are hundreds.
+_TUNING_BOOST = 16.0  # A gain or a shift is one number where a unit's weights are hundreds.
+_HIGHEST_LR = 0.016  # No boost takes a learning rate past this: SGD would diverge.
 _FULL = 0.99  # The share of units in use from which a network counts as full.
 
 
@@ -34,16 +36,18 @@ class UpdateScalingPlugin(RatePlugin):
         full = not len(units) or (units > 0).float().mean() >= _FULL
         self.rule = AdaptiveRule(self.plasticity, epsilon=1) if self.plasticity and full else ConstantRule(0)
         super().before_training_exp(strategy)
-        shares = free_column_shares(model.plan, rows > 0, units > 0, model.units(model.active_task))
+        boosts = _boosts(model, rows > 0, units > 0)
+        protection = {model.backbone.tensors[name]: rate for name, rate in self._rates()}
         self._step_rates: dict[Tensor, Tensor] = {}
-        for name, rate in self._rates():
-            weight = model.backbone.tensors[name]
-            if name in shares:
-                rate = torch.where((rate == 1) & (shares[name] > 0), shares[name].rsqrt(), rate)
-            if weight.requires_grad:
-                self._step_rates[weight] = rate.to(weight.dtype)
-        if model.tuning is not None:
-            self._step_rates[model.tuning] = model.tuning.new_tensor(_TUNING_RATE)
+        for group in strategy.optimizer.param_groups:
+            peak = max(float(group.get(key, 0)) for key in ("lr", "initial_lr", "max_lr"))
+            limit = max(1, _HIGHEST_LR / peak) if peak else 1
+            for weight in group["params"]:
+                rate = protection.get(weight, weight.new_ones(()))
+                if weight in boosts:
+                    rate = torch.where(rate == 1, boosts[weight].clamp(max=limit), rate)
+                if weight.requires_grad and (rate != 1).any():
+                    self._step_rates[weight] = rate.to(weight.dtype)
         self._before = [torch.empty_like(weight) for weight in self._step_rates]
 
     @torch.no_grad()
@@ -59,3 +63,17 @@ class UpdateScalingPlugin(RatePlugin):
         self._decay.hand_back()
         for before, (weight, rate) in zip(self._before, self._step_rates.items(), strict=True):
             torch.lerp(before, weight, rate, out=weight)
+
+
+def _boosts(model: GatedModel, used_rows: Tensor, used: Tensor) -> dict[Tensor, Tensor]:
+    """How many times as long the steps of free weights are, so that few move a unit as far as many would."""
+    assert model.active_task is not None
+    opened = model.units(model.active_task)
+    shares = free_column_shares(model.plan, used_rows, used, opened)
+    boosts = {model.backbone.tensors[name]: share.rsqrt() for name, share in shares.items()}
+    if model.plan.head_gate is not None:
+        head = model.backbone.heads.classifiers[str(model.active_task)].classifier
+        boosts[head.weight] = model.plan.by_gate(opened)[model.plan.head_gate].float().mean().rsqrt()
+    if model.tuning is not None:
+        boosts[model.tuning] = model.tuning.new_tensor(_TUNING_BOOST)
+    return boosts
