@@ -1,4 +1,15 @@
 from .data import batches as batches
+from .diagnostics.figures import plot_learning_speed as plot_learning_speed
+from .diagnostics.figures import plot_linear_probe as plot_linear_probe
+from .diagnostics.figures import plot_stability_gap as plot_stability_gap
+from .diagnostics.learning_speed import LearningSpeedPlugin as LearningSpeedPlugin
+from .diagnostics.linear_probe import LinearProbePlugin as LinearProbePlugin
+from .diagnostics.records import Diagnostics as Diagnostics
+from .diagnostics.records import TaskCurve as TaskCurve
+from .diagnostics.records import TaskProbe as TaskProbe
+from .diagnostics.records import TaskSpeed as TaskSpeed
+from .diagnostics.records import worst_case_accuracy as worst_case_accuracy
+from .diagnostics.stability_gap import StabilityGapPlugin as StabilityGapPlugin
 from .experiments.benchmarks import Benchmark as Benchmark
 from .experiments.benchmarks import permuted_digits as permuted_digits
 from .experiments.figures import plot_accuracy_matrix as plot_accuracy_matrix

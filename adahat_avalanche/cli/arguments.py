@@ -35,6 +35,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
             parser.error(f"--set takes NAME=VALUE or NAME=VALUE,VALUE,... and not {assignment!r}")
         if name in ("benchmark", "method"):
             parser.error(f"--set cannot change the {name}, which has an option of its own")
+        if name == "diagnose":
+            parser.error("diagnose is no setting; give --diagnose")
         arguments.settings.setdefault(name.replace("-", "_"), []).extend(map(_value, values.split(",")))
     for name in _SETTINGS_WITH_AN_OPTION:
         if (value := getattr(arguments, name, None)) is not None:
@@ -130,6 +132,11 @@ def _add_training_options(parser: argparse.ArgumentParser, default_out: str, set
     )
     parser.add_argument("--device", help="a torch device, such as cuda (default: cpu)")
     parser.add_argument("--precision", choices=PRECISIONS, help="of the forward passes (default: fp32)")
+    parser.add_argument(
+        "--diagnose",
+        action="store_true",
+        help="also record learning speed, the drop at each task switch and linear probes",
+    )
     parser.add_argument(
         "--set",
         nargs="+",

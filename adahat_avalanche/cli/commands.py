@@ -11,6 +11,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
+from adahat_avalanche.diagnostics import presentation
+from adahat_avalanche.diagnostics.records import Diagnostics, worst_case_accuracy
 from adahat_avalanche.experiments.figures import plot_accuracy_matrix
 from adahat_avalanche.experiments.report import report as write_report
 from adahat_avalanche.experiments.results import FILE_NAME, Result, load_results
@@ -27,6 +29,7 @@ def run(arguments: Namespace) -> int:
 
         changes = {name: values[0] for name, values in arguments.settings.items()}
         job = Job.of(find_benchmark(arguments.benchmark), *find_method(arguments.method)).changed(changes)
+        job = job.diagnosed(arguments.diagnose)
         out = arguments.out or Path("runs", arguments.benchmark, job.folder)
         steps_bar = bars.add_task("Steps", visible=False)
 
@@ -44,11 +47,15 @@ def run(arguments: Namespace) -> int:
     print(f"Average accuracy (AA): {average_accuracy(result.accuracy):.2%}")
     if len(result.accuracy) > 1:
         print(f"Backward transfer (BWT): {backward_transfer(result.accuracy):+.2%}")
+    if result.diagnostics:
+        Console().print(_diagnostics_table(result.diagnostics))
+        print(f"Worst-case accuracy (WC): {worst_case_accuracy(result.diagnostics.stability_gap):.2%}")
     figure = Figure(layout="constrained")
     plot_accuracy_matrix(result.accuracy, ax=figure.subplots()).set_title(_title(result))
-    with atomic_write(out / "accuracy.png") as file:
-        figure.savefig(file, format="png", dpi=150)
-    print(f"Results: {out / FILE_NAME}\nPlot: {out / 'accuracy.png'}")
+    print(f"Results: {out / FILE_NAME}")
+    _save_plot(figure, out / "accuracy.png")
+    if result.diagnostics:
+        _save_plot(_diagnostics_figure(result.diagnostics, _title(result)), out / "diagnostics.png")
     return 0
 
 
@@ -72,6 +79,7 @@ def compare(arguments: Namespace) -> int:
                     settings.pop("seed", arguments.seeds),
                     arguments.references,
                     settings,
+                    arguments.diagnose,
                 ),
                 out,
                 arguments.jobs,
@@ -99,6 +107,12 @@ def _show_report(results: Sequence[Result], directory: Path) -> None:
     print(f"Report: {write_report(directory)}")
 
 
+def _save_plot(figure: Figure, path: Path) -> None:
+    with atomic_write(path) as file:
+        figure.savefig(file, format="png", dpi=150)
+    print(f"Plot: {path}")
+
+
 def _progress_bars() -> Progress:
     columns = TextColumn("{task.description:8}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     console = Console(stderr=True)
@@ -122,3 +136,29 @@ def _task_table(result: Result) -> Table:
             str(task), f"{100 * learned:.1f}", f"{100 * final:.1f}", f"{100 * (final - learned):+.1f}"
         )
     return table
+
+
+def _diagnostics_table(diagnostics: Diagnostics) -> Table:
+    header, *rows = presentation.task_cells(diagnostics)
+    table = Table(
+        title="\nHow it forgets",
+        caption=presentation.EXPLANATION,
+        caption_justify="left",
+        box=box.SIMPLE_HEAD,
+    )
+    for heading in header:
+        table.add_column(heading, justify="right")
+    for row in rows:
+        table.add_row(*row)
+    return table
+
+
+def _diagnostics_figure(diagnostics: Diagnostics, title: str) -> Figure:
+    plots = presentation.captioned_plots(diagnostics)
+    figure = Figure((4.6 * len(plots), 4), layout="constrained")
+    for place, (caption, plot) in enumerate(plots.items(), start=1):
+        ax = figure.add_subplot(1, len(plots), place)
+        plot(ax=ax)
+        ax.set_title(caption, pad=36)  # Above the legend.
+    figure.suptitle(title)
+    return figure

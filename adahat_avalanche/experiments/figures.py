@@ -11,9 +11,9 @@ from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap, LogNorm
 from matplotlib.image import AxesImage
 from matplotlib.patches import Patch
-from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 
+from adahat_avalanche.experiments.axes import LEGEND, axes_or_new, tick_whole_numbers
 from adahat_avalanche.experiments.results import Result, group_by_variant
 from adahat_avalanche.experiments.styles import line_styles
 from adahat_avalanche.scores import AccuracyMatrix, average_accuracy
@@ -21,7 +21,6 @@ from adahat_avalanche.scores import AccuracyMatrix, average_accuracy
 # A variant's x values, and a row of y values for each of its seeds.
 _Curve = tuple[Sequence[float], Sequence[Any]]
 
-_LEGEND: dict[str, Any] = {"fontsize": "small", "frameon": False, "columnspacing": 1}
 _MOST_TASKS_WITH_NUMBERS = 12
 _UNIT_STATES = {"free": "#eeeeee", "taken by this task": "#e69f00", "taken earlier": "#0072b2"}
 
@@ -29,7 +28,7 @@ _UNIT_STATES = {"free": "#eeeeee", "taken by this task": "#e69f00", "taken earli
 def plot_accuracy_matrix(accuracy: AccuracyMatrix, ax: Axes | None = None) -> Axes:
     """Each task's accuracy (columns) after each task's training (rows). Forgetting darkens a column."""
     average_accuracy(accuracy)  # Refuses what is no accuracy matrix.
-    ax = _axes(ax)
+    ax = axes_or_new(ax)
     percent = np.full((len(accuracy), len(accuracy)), np.nan)
     percent[np.tril_indices(len(accuracy))] = 100 * np.concatenate(accuracy)
     image = ax.imshow(percent, cmap="viridis", vmin=0, vmax=100, aspect="auto", interpolation="nearest")
@@ -40,7 +39,7 @@ def plot_accuracy_matrix(accuracy: AccuracyMatrix, ax: Axes | None = None) -> Ax
             colour = "black" if value > 55 else "white"
             ax.text(column, row, f"{value:.0f}", color=colour, ha="center", va="center", fontsize="small")
     ax.set(xlabel="Tested on task", ylabel="After training task")
-    _tick_whole_numbers(ax.xaxis, ax.yaxis)
+    tick_whole_numbers(ax.xaxis, ax.yaxis)
     return ax
 
 
@@ -50,14 +49,14 @@ def plot_cumulative_masks(result: Result, ax: Axes | None = None, gate: str | No
     for name, used in _chosen(result, "gate", result.cumulative_masks(), gate).items():
         tasks_in_use = used[:, np.argsort(-used.sum(0), kind="stable")].cumsum(0)
         panels[name] = tasks_in_use.clip(max=2)
-    ax = _axes(ax)
+    ax = axes_or_new(ax)
     _side_by_side(
         ax, panels, len(result.masks), cmap=ListedColormap([*_UNIT_STATES.values()]), vmin=0, vmax=2
     )
     keys = [Patch(facecolor=colour, edgecolor="grey", label=state) for state, colour in _UNIT_STATES.items()]
-    ax.legend(handles=keys, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, **_LEGEND)
+    ax.legend(handles=keys, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, **LEGEND)
     ax.set(xlabel="Units of each gate", ylabel="After training task")
-    _tick_whole_numbers(ax.yaxis)
+    tick_whole_numbers(ax.yaxis)
     return ax
 
 
@@ -70,7 +69,7 @@ def plot_adjustment_rates(result: Result, ax: Axes | None = None, weight: str | 
     least = _decade_below(drawn)
     # In a full network no rate is near 1, and a scale up to 1 would show one colour.
     scale = LogNorm(least, max(drawn.max(), 10 * least))
-    ax = _axes(ax)
+    ax = axes_or_new(ax)
     image = _side_by_side(ax, panels, 1, cmap=colormaps["viridis"].with_extremes(bad="#cccccc"), norm=scale)
     ax.figure.colorbar(image, ax=ax, label="Adjustment rate (grey: 0)")
     ax.set(xlabel="Inputs of each weight", ylabel="Outputs", yticks=[])
@@ -86,7 +85,7 @@ def plot_average_accuracy(results: Sequence[Result], ax: Axes | None = None) -> 
 
     ax = _plot_curves(results, curve, ax)
     ax.set(xlabel="Tasks learned", ylabel="Average accuracy (%)")
-    _tick_whole_numbers(ax.xaxis)
+    tick_whole_numbers(ax.xaxis)
     return ax
 
 
@@ -125,7 +124,7 @@ def plot_sweep(results: Sequence[Result], setting: str, ax: Axes | None = None) 
         replace(run, settings=run.settings | {setting: None, "seed": run.settings.get(setting)})
         for run in results
     ]
-    ax, variants = _axes(ax), group_by_variant(relabelled)
+    ax, variants = axes_or_new(ax), group_by_variant(relabelled)
     lines = {}
     for label, style in line_styles(variants).items():
         scores: dict[Any, list[float]] = {}
@@ -159,7 +158,7 @@ def _plot_curves(
 ) -> Axes:
     if not results:
         raise ValueError("There are no results to draw. Pass what `compare` or `load_results` returns.")
-    ax, variants = _axes(ax), group_by_variant(results)
+    ax, variants = axes_or_new(ax), group_by_variant(results)
     lines = {}
     for place, (label, style) in enumerate(line_styles(variants).items()):
         if points := curve(variants[label]):
@@ -173,7 +172,7 @@ def _plot_curves(
 
 def _finish(ax: Axes, lines: Mapping[str, Any]) -> Axes:
     labels = [_plain(label) for label in lines]
-    ax.legend(lines.values(), labels, loc="upper left", bbox_to_anchor=(1, 1), **_LEGEND)
+    ax.legend(lines.values(), labels, loc="upper left", bbox_to_anchor=(1, 1), **LEGEND)
     ax.grid(alpha=0.25)
     return ax
 
@@ -209,18 +208,5 @@ def _decade_below(values: np.ndarray) -> float:
     return 10.0 ** math.floor(math.log10(values.min(where=values > 0, initial=0.1)))
 
 
-def _tick_whole_numbers(*axes: Any) -> None:
-    for axis in axes:
-        axis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
-
-
 def _plain(text: str) -> str:
     return text.replace("$", r"\$")  # Between two dollar signs, matplotlib would read mathematics.
-
-
-def _axes(ax: Axes | None) -> Axes:
-    if ax is not None:
-        return ax
-    from matplotlib import pyplot  # It picks a window system, which axes from elsewhere do not need.
-
-    return pyplot.subplots(layout="constrained")[1]

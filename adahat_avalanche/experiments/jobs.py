@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
@@ -23,12 +23,16 @@ _NOT_OWN_SETTINGS = {*inspect.signature(SupervisedTemplate.__init__).parameters,
 
 @dataclass(frozen=True)
 class Job:
-    """A run that is yet to be made. `build` makes its strategy, and is None for a reference."""
+    """A run that is yet to be made. `build` makes its strategy, and is None for a reference.
+
+    `diagnose` is no setting, because it does not change what is learned.
+    """
 
     benchmark: Benchmark
     build: StrategyBuilder | None
     settings: Settings
     defaults: Settings
+    diagnose: bool = False
 
     @classmethod
     def of(cls, benchmark: Benchmark, method: str, build: StrategyBuilder | None) -> "Job":
@@ -44,14 +48,19 @@ class Job:
         for name, value in settings.items():
             if value is _REQUIRED:
                 raise ValueError(f"{settings['method']} has no default for {name}. Give it as a setting.")
-        return Job(self.benchmark, self.build, settings, self.defaults)
+        return replace(self, settings=settings)
+
+    def diagnosed(self, diagnose: bool) -> "Job":
+        if not isinstance(diagnose, bool):
+            raise ValueError(f"diagnose must be True or False, not {diagnose!r}.")
+        return replace(self, diagnose=diagnose)
 
     @property
     def folder(self) -> Path:
         """Its place in a sweep, named for what is not at its default: `adahat,alpha=1e-07/seed-0`."""
         special = {name: value for name, value in self.settings.items() if value != self.defaults[name]}
         special.pop("seed", None)
-        variant = ",".join([self.settings["method"], *describe(special)])
+        variant = ",".join([self.settings["method"], *describe(special), *["diagnosed"] * self.diagnose])
         return Path(quote(variant, safe=",=+ "), f"seed-{self.settings['seed']}")
 
     def build_strategy(self, **arguments: Any) -> SupervisedTemplate:

@@ -1,4 +1,4 @@
-"""What a run notes about a gated strategy, for the figures."""
+"""What a run notes beside its accuracies: a gated strategy's state, and the diagnostics."""
 
 from math import ceil
 from typing import Any
@@ -7,6 +7,10 @@ import torch
 from avalanche.core import SupervisedPlugin
 from torch import Tensor
 
+from adahat_avalanche.diagnostics.learning_speed import LearningSpeedPlugin
+from adahat_avalanche.diagnostics.linear_probe import LinearProbePlugin
+from adahat_avalanche.diagnostics.plugin import DiagnosticPlugin
+from adahat_avalanche.diagnostics.stability_gap import StabilityGapPlugin
 from adahat_avalanche.experiments.results import Result
 
 _CAPACITIES_PER_TASK = 8  # Each costs a pass over the weights.
@@ -34,6 +38,15 @@ class GateRecorder(SupervisedPlugin):
         self.result.masks.append(
             {gate: "".join(map(str, mask.int().tolist())) for gate, mask in masks.items()}
         )
+
+
+def diagnostic_plugins(train: list[Any], test: list[Any], seed: int) -> dict[str, DiagnosticPlugin[Any]]:
+    """The plugins, at their defaults, under the names of the fields of `Diagnostics` that they fill."""
+    return {
+        "learning_speed": LearningSpeedPlugin(train, seed=seed),
+        "stability_gap": StabilityGapPlugin(test, seed=seed),
+        "linear_probe": LinearProbePlugin(train, test, seed=seed),
+    }
 
 
 def steps_of_task(strategy: Any) -> tuple[int, int]:

@@ -13,6 +13,7 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
+from adahat_avalanche.diagnostics import presentation
 from adahat_avalanche.experiments import figures, tables
 from adahat_avalanche.experiments.results import Result, group_by_variant, load_results
 from adahat_avalanche.experiments.settings import describe
@@ -27,7 +28,7 @@ _PAGE = """\
 <style>
 body { max-width: 76rem; margin: 2rem auto; padding: 0 1rem; font: 16px/1.5 system-ui, sans-serif;
        color: #222; background: white; overflow-wrap: break-word }
-h2, h3 { margin: 2rem 0 .25rem }
+h2, h3, h4 { margin: 2rem 0 .25rem }
 p, figcaption { color: #555; font-size: .875rem }
 p { margin: .5rem 0 }
 .scroll { overflow-x: auto }
@@ -50,21 +51,28 @@ img { width: 100% }
 {% endfor %}
 </div>
 {% endmacro %}
-{% for section in sections %}
-<h1>Results on {{ section.benchmark }}</h1>
-<p>{{ section.shared_settings }}</p>
+{% macro table(cells) %}
 <div class="scroll"><table>
-<thead><tr>{% for name in section.table[0] %}<th scope="col">{{ name }}</th>{% endfor %}</tr></thead>
+<thead><tr>{% for name in cells[0] %}<th scope="col">{{ name }}</th>{% endfor %}</tr></thead>
 <tbody>
-{% for row in section.table[1:] %}
+{% for row in cells[1:] %}
 <tr>{% for cell in row %}<td>{{ cell }}</td>{% endfor %}</tr>
 {% endfor %}
 </tbody>
 </table></div>
+{% endmacro %}
+{% for section in sections %}
+<h1>Results on {{ section.benchmark }}</h1>
+<p>{{ section.shared_settings }}</p>
+{{ table(section.table) }}
 <p>Mean ± standard deviation over seeds, after the last task. AA is average accuracy. FR is
 the forgetting ratio: 0 for joint training, -100 for a random guess. BWT is backward transfer, negative where
 tasks are forgotten. FWT is forward transfer, the gain over learning a task alone. NC is network capacity, the
 mean adjustment rate. FR and FWT need reference runs, and NC a method with gates.</p>
+{% if section.variants | selectattr("diagnosis") | list %}
+<p>WC is worst-case accuracy, the mean of each task's lowest accuracy since it was learned. Probe is the mean
+accuracy of new linear heads on the final features. Both are of diagnosed runs, on samples of the tasks.</p>
+{% endif %}
 <h2>Comparison</h2>
 {{ show(section.comparison, "wide") }}
 <h2>Each method</h2>
@@ -72,11 +80,20 @@ mean adjustment rate. FR and FWT need reference runs, and NC a method with gates
 <h3>{{ variant.label }}</h3>
 <p>{{ variant.settings }}</p>
 {{ show(variant.pictures) }}
+{% if variant.diagnosis %}
+<h4>How it forgets, seed {{ variant.diagnosis.seed }}</h4>
+{{ show(variant.diagnosis.pictures) }}
+{{ table(variant.diagnosis.table) }}
+<p>{{ variant.diagnosis.explanation }}</p>
+{% endif %}
 {% endfor %}
 <p>Run with {{ section.versions }}.</p>
 {% endfor %}
 </html>
 """
+
+
+_SMALL = 4.6, 3.6
 
 
 class _Picture(NamedTuple):
@@ -124,6 +141,7 @@ def _section(benchmark: str, results: Sequence[Result]) -> dict[str, Any]:
                 "label": label,
                 "settings": ", ".join(describe(_common_settings(runs, but=list(shared)))),
                 "pictures": _portrait(runs),
+                "diagnosis": _diagnosis(runs),
             }
             for label, runs in variants.items()
         ],
@@ -165,7 +183,21 @@ def _portrait(runs: Sequence[Result]) -> list[_Picture]:
         plots[f"Adjustment rates at the last step, seed {seed}."] = partial(
             figures.plot_adjustment_rates, first
         )
-    return [_picture(plot, caption, (4.6, 3.6)) for caption, plot in plots.items()]
+    return [_picture(plot, caption, _SMALL) for caption, plot in plots.items()]
+
+
+def _diagnosis(runs: Sequence[Result]) -> dict[str, Any] | None:
+    """Of the first seed that has diagnostics."""
+    for run in runs:
+        if run.diagnostics:
+            plots = presentation.captioned_plots(run.diagnostics)
+            return {
+                "seed": run.settings["seed"],
+                "pictures": [_picture(plot, f"{caption}.", _SMALL) for caption, plot in plots.items()],
+                "table": presentation.task_cells(run.diagnostics),
+                "explanation": presentation.EXPLANATION,
+            }
+    return None
 
 
 def _picture(plot: Callable[..., object], caption: str, size: tuple[float, float]) -> _Picture:

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from adahat_avalanche.diagnostics.records import Diagnostics
 from adahat_avalanche.experiments.catalog import METHODS, REFERENCES
 from adahat_avalanche.experiments.settings import PROTOCOL, Settings, describe
 from adahat_avalanche.files import atomic_write
@@ -37,6 +38,7 @@ class Result:
         capacity: Pairs of a training step and Eq. 14 at that step, a few for each task.
         references: Each task's accuracy under "joint", "independent" and "random", where these are known.
             They are runs of their own, so they are not stored here; `load_results` fills them in.
+        diagnostics: How the tasks were forgotten, if the run was made with `diagnose`.
     """
 
     settings: Settings
@@ -49,6 +51,7 @@ class Result:
     rates: dict[str, list[list[float]]] = field(default_factory=dict)
     capacity: list[list[float]] = field(default_factory=list)
     references: dict[str, list[float]] = field(default_factory=dict)
+    diagnostics: Diagnostics | None = None
 
     @property
     def method(self) -> str:
@@ -69,6 +72,8 @@ class Result:
         """Write `directory/result.json` atomically, one field to a line."""
         stored = {"format_version": FORMAT_VERSION, **asdict(self)}
         del stored["references"]
+        if self.diagnostics is None:
+            del stored["diagnostics"]
         lines = ",\n".join(f'  "{name}": {json.dumps(value)}' for name, value in stored.items())
         with atomic_write(Path(directory, FILE_NAME)) as file:
             file.write(f"{{\n{lines}\n}}\n".encode())
@@ -97,7 +102,8 @@ class Result:
         for name in ("benchmark", "method", "seed", "tasks"):
             if name not in stored["settings"]:
                 raise KeyError(name)
-        result = cls(**{name: stored[name] for name in cls.__dataclass_fields__ if name != "references"})
+        required = [name for name in cls.__dataclass_fields__ if name not in ("references", "diagnostics")]
+        result = cls(**{name: stored[name] for name in required})
         for name, blank in vars(cls({})).items():
             if type(getattr(result, name)) is not type(blank):
                 raise TypeError(f"{name} must be of type {type(blank).__name__}")
@@ -107,6 +113,10 @@ class Result:
             require_fractions("accuracy", row)
         if result.accuracy and result.method not in REFERENCES:
             average_accuracy(result.accuracy)  # Refuses what is no accuracy matrix.
+        if stored.get("diagnostics") is not None:
+            result.diagnostics = Diagnostics.from_dict(stored["diagnostics"])
+            if result.finished and len(result.diagnostics.linear_probe) != result.settings["tasks"]:
+                raise ValueError("diagnostics must cover every task")
         return result
 
 
@@ -114,8 +124,12 @@ def load_results(directory: str | os.PathLike[str]) -> list[Result]:
     """The finished runs in and below `directory`, each with the references that are stored there for it."""
     stored = [Result.load(path.parent) for path in sorted(Path(directory).rglob(FILE_NAME))]
     # A run that is stored twice, by `run` and by `compare` for instance, is one seed and not two.
-    distinct = {frozenset(result.settings.items()): result for result in reversed(stored) if result.finished}
-    results = with_references(reversed(distinct.values()))
+    distinct: dict[frozenset, Result] = {}
+    for result in (result for result in stored if result.finished):
+        key = frozenset(result.settings.items())
+        if key not in distinct or (result.diagnostics and not distinct[key].diagnostics):
+            distinct[key] = result
+    results = with_references(distinct.values())
     if not results:
         remedy = (
             "Repeat the command that began them"

@@ -14,11 +14,12 @@ from avalanche.benchmarks import CLScenario
 from avalanche.core import SupervisedPlugin
 from filelock import FileLock, Timeout
 
+from adahat_avalanche.diagnostics.records import Diagnostics
 from adahat_avalanche.experiments.baselines import Baseline
 from adahat_avalanche.experiments.benchmarks import Benchmark, first_tasks, hold_out
 from adahat_avalanche.experiments.catalog import DEFAULT_BENCHMARK, DEFAULT_METHOD, METHODS
 from adahat_avalanche.experiments.jobs import Job, find_benchmark, find_method
-from adahat_avalanche.experiments.recording import GateRecorder, steps_of_task
+from adahat_avalanche.experiments.recording import GateRecorder, diagnostic_plugins, steps_of_task
 from adahat_avalanche.experiments.references import independent_accuracy, joint_accuracy, random_accuracy
 from adahat_avalanche.experiments.results import FILE_NAME, Result
 from adahat_avalanche.experiments.settings import DEFAULTS, Settings, describe
@@ -37,6 +38,7 @@ def run(
     method: str | StrategyBuilder = DEFAULT_METHOD,
     *,
     out: str | os.PathLike[str] | None = None,
+    diagnose: bool = False,
     **settings: Any,
 ) -> Result:
     """Train one method on one benchmark, as `adahat run` does.
@@ -45,9 +47,10 @@ def run(
         benchmark: A built-in benchmark's name, or your own `Benchmark`.
         method: A built-in method's name, or any function that builds a strategy from `Naive`'s arguments.
         out: The folder for `result.json` and a checkpoint. A run that is already there is continued.
+        diagnose: Also record learning speed, the stability gap and linear probes, in `diagnostics`.
         settings: Changes to the defaults, such as `tasks=5, seed=1, alpha=1e-7`.
     """
-    job = Job.of(find_benchmark(benchmark), *find_method(method)).changed(settings)
+    job = Job.of(find_benchmark(benchmark), *find_method(method)).changed(settings).diagnosed(diagnose)
     return execute(job, None if out is None else Path(out))
 
 
@@ -56,6 +59,7 @@ def execute(job: Job, out: Path | None, progress: Progress | None = None) -> Res
         return _complete(job, _new_result(job), None, progress)
     with _alone_in(out):
         result = stored_result(job, out) or _new_result(job)
+        job = job.diagnosed(result.diagnostics is not None)  # A run that began with them goes on with them.
         return result if result.finished else _complete(job, result, out, progress)
 
 
@@ -75,6 +79,11 @@ def stored_result(job: Job, out: Path) -> Result | None:
         raise ValueError(
             f"{out} holds a run with other settings ({'; '.join(differences)}). Choose another output "
             "folder, or delete that one."
+        )
+    if job.diagnose and result.diagnostics is None:
+        raise ValueError(
+            f"{out} holds this run without diagnostics, and they can only be taken during training. Choose "
+            "another output folder, or delete that one."
         )
     return result
 
@@ -104,7 +113,8 @@ def _alone_in(out: Path) -> Iterator[None]:
 
 def _new_result(job: Job) -> Result:
     versions = {"python": platform.python_version(), **{name: version(name) for name in _LIBRARIES}}
-    return Result(job.settings, versions, torch.get_num_threads())
+    diagnostics = Diagnostics([], [], []) if job.diagnose else None
+    return Result(job.settings, versions, torch.get_num_threads(), diagnostics=diagnostics)
 
 
 def _complete(job: Job, result: Result, out: Path | None, progress: Progress | None) -> Result:
@@ -143,7 +153,9 @@ def _train(
     train, test = first_tasks(scenario, job.settings["tasks"])
     learner = Learner(job.build_strategy, job.benchmark.network, job.settings)
     strategy = learner.strategy
-    strategy.plugins.append(_Signature(job.settings))
+    strategy.plugins.append(_Signature(job.settings | {"diagnose": job.diagnose}))
+    diagnostics = diagnostic_plugins(train, test, job.settings["seed"]) if job.diagnose else {}
+    strategy.plugins[:0] = diagnostics.values()  # First, since a plugin may reset the model as a task begins.
     # Another's strategy may keep state that we cannot see, so its run starts again instead.
     resumable = result.method in METHODS
     if out and resumable and _checkpoint(out, result).exists():
@@ -159,6 +171,8 @@ def _train(
         started = time.perf_counter()
         learner.train(task, train[task])
         result.accuracy.append(learner.test(test[: task + 1]))
+        if diagnostics and result.finished:
+            result.diagnostics = Diagnostics(**{name: p.measure(strategy) for name, p in diagnostics.items()})
         result.seconds.append(round(time.perf_counter() - started, 2))
         result.steps.append(strategy.clock.train_iterations)
         if out:
@@ -195,6 +209,7 @@ class _Signature(SupervisedPlugin):
         return self.settings
 
     def load_state_dict(self, stored: Settings) -> None:
+        stored = {"diagnose": False} | stored
         if other := {name: value for name, value in stored.items() if value != self.settings.get(name)}:
             raise ValueError(
                 f"The checkpoint is of another run ({', '.join(describe(other))}). Restore this run's."

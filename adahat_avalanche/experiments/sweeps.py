@@ -54,6 +54,7 @@ def compare(
     out: str | os.PathLike[str],
     seeds: int | Sequence[int] = DEFAULT_SEEDS,
     references: bool = True,
+    diagnose: bool = False,
     jobs: int | None = None,
     threads: int = 1,
     scheduler: str | None = None,
@@ -68,6 +69,7 @@ def compare(
         out: The folder for the results. Runs that are finished there are not made again.
         seeds: The seeds, or how many, counted from 0.
         references: Also train the joint and independent models, which FR and FWT need.
+        diagnose: Also record each run's diagnostics. Such runs have folders of their own.
         jobs: The number of local runs at a time. By default, as many as the cores allow, or one on a GPU.
         threads: The CPU threads of each run.
         scheduler: The address of a Dask scheduler, whose workers then make the runs.
@@ -76,7 +78,8 @@ def compare(
     Raises:
         RunsFailedError: If a run fails, once all the others have finished.
     """
-    return sweep(plan(benchmark, methods, seeds, references, settings), Path(out), jobs, threads, scheduler)
+    planned = plan(benchmark, methods, seeds, references, settings, diagnose)
+    return sweep(planned, Path(out), jobs, threads, scheduler)
 
 
 def plan(
@@ -85,6 +88,7 @@ def plan(
     seeds: int | Sequence[int],
     references: bool,
     settings: dict[str, Any],
+    diagnose: bool = False,
 ) -> list[Job]:
     """The jobs of a comparison, each once. The arguments are `compare`'s."""
     benchmark = find_benchmark(benchmark)
@@ -96,7 +100,7 @@ def plan(
         named = [find_method(method) for method in methods]
     if len(set(named)) != len(dict(named)):
         raise ValueError("Two different methods have one name. Name them with a dictionary.")
-    templates = [Job.of(benchmark, name, build) for name, build in named]
+    templates = [Job.of(benchmark, name, build).diagnosed(diagnose) for name, build in named]
 
     # The seed changes slowest, so that a worker's next run can keep the tasks that it has built.
     grid = {"seed": range(seeds) if isinstance(seeds, int) else seeds}

@@ -12,6 +12,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from adahat_avalanche import scores
+from adahat_avalanche.diagnostics.records import Diagnostics, worst_case_accuracy
 from adahat_avalanche.experiments.results import Result, group_by_variant
 
 _SCORES: dict[str, Callable[[Result], float]] = {
@@ -21,6 +22,8 @@ _SCORES: dict[str, Callable[[Result], float]] = {
     ),
     "BWT (%)": lambda run: scores.backward_transfer(run.accuracy),
     "FWT (%)": lambda run: scores.forward_transfer(run.accuracy, run.references["independent"]),
+    "WC (%)": lambda run: worst_case_accuracy(_diagnostics(run).stability_gap),
+    "Probe (%)": lambda run: fmean(record.probe for record in _diagnostics(run).linear_probe),
     "NC": lambda run: run.capacity[-1][1],
 }
 
@@ -135,11 +138,17 @@ def _summary(results: Sequence[Result]) -> tuple[list[str], list[_Row]]:
 def _estimate(name: str, runs: Sequence[Result]) -> _Estimate | None:
     try:
         values = [_SCORES[name](run) for run in runs]
-    except (LookupError, ValueError):  # A run has no reference or no gates, or the score is undefined.
+    except (LookupError, ValueError):  # A run lacks what the score needs, or the score is undefined.
         return None
     if "%" in name:
         values = [round(100 * value, 10) for value in values]  # Rounding error is not a small score.
     return _Estimate(fmean(values), stdev(values) if len(values) > 1 else None)
+
+
+def _diagnostics(run: Result) -> Diagnostics:
+    if run.diagnostics is None:
+        raise LookupError("This run was not diagnosed.")
+    return run.diagnostics
 
 
 def _cell(name: str, estimate: _Estimate | None) -> str:

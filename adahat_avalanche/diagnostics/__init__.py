@@ -1,0 +1,1 @@
+"""What a final accuracy hides. `records`, `figures` and `presentation` need no torch."""
