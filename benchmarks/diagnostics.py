@@ -12,6 +12,7 @@ from statistics import fmean
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from scipy.stats import fisher_exact
 
 import adahat_avalanche as ada
 from adahat_avalanche.diagnostics.presentation import task_cells
@@ -49,7 +50,7 @@ def findings() -> None:
         "stability-gap",
         results,
         lambda found, ax: ada.plot_stability_gap(found.stability_gap, ax),
-        lambda found, ax: ada.plot_stability_gap(found.stability_gap, ax, during=1),
+        lambda found, ax: ada.plot_stability_gap(found.stability_gap, ax, during=4),
     )
     draw("linear-probe", results, lambda found, ax: ada.plot_linear_probe(found.linear_probe, ax))
 
@@ -59,6 +60,10 @@ def describe(result: ada.Result) -> None:
     print(f"\n{METHODS[result.method]}")
     for row in task_cells(found):
         print("".join(f"{cell:>14}" for cell in row))
+    for speed in found.learning_speed[:-1]:
+        kept = speed.remembered[-1], sum(speed.remembered[:-1])
+        lost = speed.learned[-1] - kept[0], sum(speed.learned[:-1]) - kept[1]
+        print(f"Task {speed.task}, fast against slow: p = {fisher_exact([kept, lost]).pvalue:.1g} (Fisher)")
     curves, probes = found.stability_gap, found.linear_probe[:-1]
     print(f"Worst-case accuracy: {ada.worst_case_accuracy(curves):.1%}")
     print(f"Final accuracy on the same samples: {fmean(curve.accuracy[-1] for curve in curves):.1%}")

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from avalanche.models import TrainEvalModel
 from torch import Tensor
 
 from adahat_avalanche.diagnostics.plugin import DiagnosticPlugin
@@ -43,6 +44,9 @@ class LearningSpeedPlugin(DiagnosticPlugin[TaskSpeed]):
 
     def after_training_epoch(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
         with observing(strategy.model):
+            if isinstance(strategy.model, TrainEvalModel):
+                # iCaRL's class means come only after the last epoch. This picks its other classifier.
+                strategy.model.training = True
             for task in self._latest:
                 self._epochs_right[task] += self._sample(task).right(strategy)
                 self._epochs[task] += 1

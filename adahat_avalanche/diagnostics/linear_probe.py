@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
+from avalanche.models import TrainEvalModel
 from sklearn.dummy import DummyClassifier
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
@@ -51,7 +52,7 @@ class LinearProbePlugin(DiagnosticPlugin[TaskProbe]):
         self._when_learned: dict[int, tuple[float, float]] = {}
 
     def before_training_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
-        _possible_heads(strategy.model, self.head)  # A wrong name should not cost a task's training.
+        self._possible_heads(strategy.model)  # A wrong name should not cost a task's training.
 
     def _switch(self, strategy: Any, ended: list[int]) -> None:
         for task in ended:
@@ -86,11 +87,11 @@ class LinearProbePlugin(DiagnosticPlugin[TaskProbe]):
 
         features, logits = [], []
         with ExitStack() as hooks:
-            for layer in _possible_heads(strategy.model, self.head):
+            for layer in self._possible_heads(strategy.model):
                 hooks.enter_context(layer.register_forward_pre_hook(note))
             for output in sample.outputs(strategy):
                 # A layer with more outputs than there are classes is followed by the real classifier.
-                hidden = last and self.head is None and len(last[0].weight) > output.shape[1]
+                hidden = last and not self.head and len(getattr(last[0], "weight", ())) > output.shape[1]
                 if not last or hidden or len(last[1]) != len(output):
                     raise ValueError(
                         f"Found no layer of {type(strategy.model).__name__} that turns a whole batch's "
@@ -102,17 +103,16 @@ class LinearProbePlugin(DiagnosticPlugin[TaskProbe]):
                 last.clear()
         return torch.cat(features), torch.cat(logits)
 
-
-def _possible_heads(model: nn.Module, head: str | None) -> list[nn.Module]:
-    """The innermost layers, since a gated head applies the task's gate between its own input and theirs."""
-    named = dict(model.named_modules())
-    if head is not None and head not in named:
-        raise ValueError(
-            f"head={head!r} is no module of {type(model).__name__}. Its last ones are {list(named)[-5:]}."
-        )
-    root = named[head or ""]
-    layers = [layer for layer in root.modules() if getattr(getattr(layer, "weight", None), "ndim", 0) > 1]
-    return layers or ([root] if head else [])
+    def _possible_heads(self, model: nn.Module) -> list[nn.Module]:
+        """The innermost layers, since a gated head applies the task's gate between its input and theirs."""
+        head = self.head or ("eval_classifier" if isinstance(model, TrainEvalModel) else "")
+        named = dict(model.named_modules())
+        if head not in named:
+            raise ValueError(
+                f"head={head!r} is no module of {type(model).__name__}. Its last ones are {list(named)[-5:]}."
+            )
+        layers = [m for m in named[head].modules() if getattr(getattr(m, "weight", None), "ndim", 0) > 1]
+        return layers or ([named[head]] if head else [])
 
 
 def _probe_answers(features: Tensor, targets: Tensor, questions: Tensor) -> Tensor:

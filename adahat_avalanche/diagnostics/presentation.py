@@ -8,21 +8,21 @@ from adahat_avalanche.diagnostics.records import Diagnostics
 
 EXPLANATION = (
     "In %, on a sample of each task. Fast and slow: the learned training examples that are still right, of "
-    "those right after every epoch and of the others, with their number. Lowest: the lowest accuracy seen "
-    "since the task was learned. Head and probe: the accuracy now, and that of a new linear head on the "
-    "same features."
+    "those right after every epoch and of the others, with their number. Lowest and final: the accuracy "
+    "since the task was learned. Head and probe, on a sample of their own: the final accuracy, and that of "
+    "a new linear head on the same features."
 )
 
 
 def task_cells(diagnostics: Diagnostics) -> list[list[str]]:
     """The header, then a row for each task."""
-    rows = [["Task", "Fast", "Slow", "Lowest", "Head", "Probe"]]
+    rows = [["Task", "Fast", "Slow", "Lowest", "Final", "Head", "Probe"]]
     records = diagnostics.learning_speed, diagnostics.stability_gap, diagnostics.linear_probe
     for speed, curve, probe in zip(*records, strict=True):
         fast = _kept(speed.fast_remembered, speed.learned[-1])
         slow = _kept(speed.slow_remembered, sum(speed.learned[:-1]))
-        accuracies = (f"{100 * accuracy:.1f}" for accuracy in (curve.lowest, probe.head, probe.probe))
-        rows.append([str(speed.task), fast, slow, *accuracies])
+        accuracies = curve.lowest, curve.accuracy[-1], probe.head, probe.probe
+        rows.append([str(speed.task), fast, slow, *(f"{100 * value:.1f}" for value in accuracies)])
     return rows
 
 

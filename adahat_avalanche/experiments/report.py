@@ -32,6 +32,7 @@ h2, h3, h4 { margin: 2rem 0 .25rem }
 p, figcaption { color: #555; font-size: .875rem }
 p { margin: .5rem 0 }
 .scroll { overflow-x: auto }
+.figures + .scroll { margin-top: 1.5rem }
 table { border-collapse: collapse; border-block: 2px solid; font-variant-numeric: tabular-nums }
 th, td { padding: .3rem .9rem; text-align: right; white-space: nowrap }
 tr > :first-child { text-align: left }

@@ -1,8 +1,8 @@
 import pytest
-from diagnostics.diagnosed import Scripted, numbered_tasks, still
 from scenes import on
 
 from adahat_avalanche import LearningSpeedPlugin, TaskSpeed
+from tests.diagnostics.diagnosed import Scripted, numbered_tasks, still
 
 # For each example of task 0: right or not after its four epochs, and then during task 1.
 SCRIPT = ["1111 1", "1111 1", "1111 0", "0011 1", "0101 0", "0001 0", "1110 1", "0000 1"]

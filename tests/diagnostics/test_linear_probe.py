@@ -2,11 +2,11 @@ import pytest
 import torch
 from avalanche.models import MTSimpleMLP
 from avalanche.training import Naive
-from diagnostics.diagnosed import still
 from scenes import accuracy, benchmark_of, blobs, build
 from torch import nn
 
 from adahat_avalanche import HAT, LinearProbePlugin, TaskProbe
+from tests.diagnostics.diagnosed import still
 
 
 def corners(classes):

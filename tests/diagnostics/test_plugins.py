@@ -6,15 +6,14 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from avalanche.benchmarks import benchmark_from_datasets, tensors_benchmark
+from avalanche.benchmarks import benchmark_from_datasets, nc_benchmark, tensors_benchmark
 from avalanche.benchmarks.scenarios.online import split_online_stream
 from avalanche.benchmarks.utils import as_classification_dataset
 from avalanche.models import MultiHeadClassifier, MultiTaskModule
-from avalanche.training import AGEM, EWC, JointTraining, LwF, Naive, Replay
-from diagnostics.diagnosed import all_three
+from avalanche.training import AGEM, EWC, ICaRL, JointTraining, LwF, Naive, Replay
 from scenes import benchmark_of, blobs, build, copied_state, normed_mlp, on, same_state
 from torch import nn
-from torch.utils.data import TensorDataset
+from torch.utils.data import TensorDataset, default_collate
 
 from adahat_avalanche import (
     HAT,
@@ -24,6 +23,7 @@ from adahat_avalanche import (
     LinearProbePlugin,
     StabilityGapPlugin,
 )
+from tests.diagnostics.diagnosed import all_three
 
 TASKS = [blobs(seed, size=24) for seed in range(3)]
 
@@ -120,6 +120,38 @@ def test_a_resumed_run_and_one_that_was_measured_on_the_way_agree(tmp_path):
         build(AdaHAT, plugins=all_three(benchmark)).load(tmp_path / "saved.pt")
 
 
+def test_icarl_is_followed_although_its_classifier_comes_only_after_each_task():
+    dataset = TensorDataset(*blobs(0, classes=(0, 1, 2, 3)))
+    dataset.targets = dataset.tensors[1].tolist()
+    benchmark = nc_benchmark(dataset, dataset, 2, task_labels=False, shuffle=False)
+    net, plugins = normed_mlp()[:-1].append(nn.Linear(24, 4)), all_three(benchmark)
+    strategy = ICaRL(
+        feature_extractor=net[:-1],
+        classifier=net[-1],
+        optimizer=torch.optim.Adam(net.parameters(), lr=0.01),
+        memory_size=8,
+        buffer_transform=None,
+        fixed_memory=True,
+        train_mb_size=8,
+        train_epochs=2,
+        plugins=list(plugins),
+        evaluator=None,
+    )
+    strategy.train(benchmark.train_stream)
+    speeds, curves, probes = (plugin.measure(strategy) for plugin in plugins)
+    assert [speed.epochs for speed in speeds] == [2, 2]
+    strategy.model.eval()
+    expected = pytest.approx(
+        [accuracy_of(strategy.model, experience) for experience in benchmark.test_stream]
+    )
+    assert [curve.accuracy[-1] for curve in curves] == [probe.head for probe in probes] == expected
+
+
+def accuracy_of(model, experience):
+    x, y, *_ = default_collate(list(experience.dataset))
+    return (model(x).argmax(1) == y).float().mean().item()
+
+
 def unlabelled():
     datasets = [TensorDataset(x, y) for x, y in TASKS]
     for dataset in datasets:
@@ -141,7 +173,9 @@ def test_each_task_gets_one_record_even_without_task_labels(kind, cut_up, epochs
     speeds, curves, probes = (plugin.measure(strategy) for plugin in plugins)
     assert [(speed.task, speed.epochs) for speed in speeds] == [(0, epochs), (1, epochs), (2, epochs)]
     strategy.model.eval()
-    expected = pytest.approx([(strategy.model(x).argmax(1) == y).float().mean().item() for x, y in TASKS])
+    expected = pytest.approx(
+        [accuracy_of(strategy.model, experience) for experience in benchmark.test_stream]
+    )
     assert [curve.accuracy[-1] for curve in curves] == [probe.head for probe in probes] == expected
 
 

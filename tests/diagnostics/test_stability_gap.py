@@ -1,7 +1,7 @@
 import pytest
-from diagnostics.diagnosed import Scripted, numbered_tasks, still
 
 from adahat_avalanche import StabilityGapPlugin, TaskCurve, worst_case_accuracy
+from tests.diagnostics.diagnosed import Scripted, numbered_tasks, still
 
 
 def trained(tasks, is_right, order=None, **options):
