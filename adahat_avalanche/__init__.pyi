@@ -56,3 +56,4 @@ from .strategies import GatedStrategy as GatedStrategy
 from .strategies import HATConst1 as HATConst1
 from .strategies import HATConstAlpha as HATConstAlpha
 from .strategies import HATRandom as HATRandom
+from .strategies import RationedHAT as RationedHAT

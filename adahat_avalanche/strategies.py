@@ -52,6 +52,7 @@ class GatedStrategy(MixedPrecision, LeanCallbacks):
         pretrained: Keep what the network already knows; see `GatedModel`.
         precision: "fp32", or "bf16" or "fp16" for autocast.
         fast_data: Serve whole batches where the data set allows it; see `FastDataPlugin`.
+        infer_tasks: Do without task labels: each experience is a new task, and evaluation infers the task.
     """
 
     default_rule: ClassVar[AdjustmentRule] = ConstantRule(0)
@@ -77,6 +78,7 @@ class GatedStrategy(MixedPrecision, LeanCallbacks):
         pretrained: bool | Iterable[str] = False,
         precision: str = "fp32",
         fast_data: bool = True,
+        infer_tasks: bool = False,
         **base_kwargs: Any,
     ) -> None:
         require_between("train_mb_size", train_mb_size, 1, float("inf"))
@@ -96,6 +98,7 @@ class GatedStrategy(MixedPrecision, LeanCallbacks):
                     "strategy's `s_max`, `sparsity` and `rule`."
                 )
         self._gates, self.scaling = self._gates_and_scaling(s_max, rule)
+        self._gates.infers_tasks = infer_tasks
         super().__init__(
             model=model,
             optimizer=optimizer,
@@ -146,9 +149,15 @@ class GatedStrategy(MixedPrecision, LeanCallbacks):
             super().eval_epoch(**kwargs)
 
     def logits(self) -> Tensor:
-        # Avalanche drops the task labels on experiences without the attribute, such as validation splits.
+        task: Any = self.model.active_task
+        if not self._gates.infers_tasks:
+            # Avalanche drops the task labels on experiences without the attribute, such as validation splits.
+            task = self.mb_task_id
+        elif not self.is_training:
+            self._gates.profile_as_it_stands(self)
+            task = "infer"
         with quick_kernel(self.model.backbone.large_linears):
-            return self.model(self.mb_x, self.mb_task_id)
+            return self.model(self.mb_x, task)
 
     def criterion(self) -> Tensor:
         if getattr(self._criterion, "label_smoothing", 0):

@@ -26,7 +26,6 @@ from adahat_avalanche.experiments.benchmarks import first_tasks
 from adahat_avalanche.experiments.catalog import HAT_FAMILY
 from adahat_avalanche.experiments.jobs import Job, find_benchmark, find_method
 from adahat_avalanche.experiments.training import Learner, repeatable
-from adahat_avalanche.gating.export import export_task
 from adahat_avalanche.gating.substitution import call
 
 CHANGED_SETTINGS = {"permuted-mnist": {}, "split-cifar100": {"epochs": 1}}
@@ -49,9 +48,8 @@ def parameters(module: nn.Module) -> int:
 @torch.no_grad()
 def measure(model: GatedModel, task: int, x: Tensor, ungated: nn.Module) -> tuple[nn.Module, list[str]]:
     """The task's export, and its entries under `COLUMNS`."""
-    state = model.state_of(task)
     started = time.perf_counter()
-    export = export_task(model.backbone, task, model.backbone.weights_of(state), state.units, x)
+    export = model.export(task)
     seconds = time.perf_counter() - started
     return export, [
         f"{parameters(export):,}",

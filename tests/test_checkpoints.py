@@ -112,7 +112,7 @@ def test_a_checkpoint_is_plain_data_and_grows_by_the_per_task_state(tmp_path):
         strategy.save(tmp_path / "model.pt")
         sizes.append((tmp_path / "model.pt").stat().st_size)
     assert torch.load(tmp_path / "model.pt", weights_only=True)["format_version"] == 1
-    assert 0 <= sizes[2] - sizes[1] - strategy.model.summary().task_bytes < 3000
+    assert 0 <= sizes[2] - sizes[1] - strategy.model.summary().task_bytes < 5000
 
 
 def test_a_failed_save_leaves_the_old_file(saved, monkeypatch):

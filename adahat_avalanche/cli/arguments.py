@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from adahat_avalanche.experiments import catalog
-from adahat_avalanche.experiments.settings import PRECISIONS
+from adahat_avalanche.experiments.settings import PRECISIONS, SCENARIOS
 
-_SETTINGS_WITH_AN_OPTION = ("seed", "tasks", "epochs", "device", "precision")
+_SETTINGS_WITH_AN_OPTION = ("scenario", "seed", "tasks", "epochs", "device", "precision")
 _WORDS = {"true": True, "false": False, "none": None}
 
 
@@ -123,6 +123,11 @@ def _add_training_options(parser: argparse.ArgumentParser, default_out: str, set
         default=catalog.DEFAULT_BENCHMARK,
         metavar="NAME",
         help=f"one of {', '.join(catalog.BENCHMARKS)} (default: %(default)s, which needs no download)",
+    )
+    parser.add_argument(
+        "--scenario",
+        choices=SCENARIOS,
+        help="with task labels, or without: the same classes in every task, or new ones (default: task)",
     )
     parser.add_argument(
         "--tasks", type=int, metavar="N", help="the number of tasks (default: the benchmark's)"

@@ -1,14 +1,14 @@
 """The built-in benchmarks: tasks, a network and the settings that go with them."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 from avalanche.benchmarks import CLScenario
-from avalanche.benchmarks.classic import PermutedMNIST, SplitCIFAR100
+from avalanche.benchmarks.classic import PermutedMNIST, SplitCIFAR100, SplitMNIST
 from avalanche.benchmarks.datasets import default_dataset_location
 from avalanche.benchmarks.datasets.external_datasets.cifar import get_cifar100_dataset
 from avalanche.benchmarks.datasets.external_datasets.mnist import get_mnist_dataset
@@ -65,6 +65,13 @@ def permuted_digits(n_tasks: int, seed: int = 0) -> CLScenario:
 @lru_cache(maxsize=1)  # Avalanche takes a second a task, so a worker's runs on one seed share the result.
 def _permuted_mnist(n_tasks: int, seed: int) -> CLScenario:
     return PermutedMNIST(n_tasks, return_task_id=True, seed=seed)
+
+
+def _split_mnist(n_tasks: int, seed: int) -> CLScenario:
+    """The digits 0 and 1, 2 and 3, and so on, whatever the seed."""
+    return SplitMNIST(
+        5, return_task_id=True, fixed_class_order=range(10), class_ids_from_zero_in_each_exp=True
+    )
 
 
 def _split_cifar100(n_tasks: int, seed: int) -> CLScenario:
@@ -144,6 +151,13 @@ PERMUTED_MNIST = Benchmark(
         "mas": {"mas_lambda": 0.01},
     },
     download=partial(_download, "mnist", get_mnist_dataset),
+)
+
+SPLIT_MNIST = replace(
+    PERMUTED_MNIST,
+    name="split-mnist",
+    scenario=_split_mnist,
+    settings={**PERMUTED_MNIST.settings, "tasks": 5},
 )
 
 SPLIT_CIFAR100 = Benchmark(

@@ -7,6 +7,7 @@ _BASELINES = "adahat_avalanche.experiments.baselines"
 BENCHMARKS = {
     "permuted-digits": f"{_BENCHMARKS}:PERMUTED_DIGITS",
     "permuted-mnist": f"{_BENCHMARKS}:PERMUTED_MNIST",
+    "split-mnist": f"{_BENCHMARKS}:SPLIT_MNIST",
     "split-cifar100": f"{_BENCHMARKS}:SPLIT_CIFAR100",
 }
 

@@ -1,7 +1,7 @@
 """From names and changed settings to a job: everything that one run needs, in a form that a worker takes."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -9,16 +9,23 @@ from pkgutil import resolve_name
 from typing import Any
 from urllib.parse import quote
 
+from avalanche.benchmarks import CLScenario
 from avalanche.training.templates import SupervisedTemplate
+from torch import nn
 
 from adahat_avalanche.experiments.baselines import REGULARISATION
-from adahat_avalanche.experiments.benchmarks import Benchmark
+from adahat_avalanche.experiments.benchmarks import Benchmark, first_tasks, hold_out
 from adahat_avalanche.experiments.catalog import BASELINES, BENCHMARKS, METHODS, REFERENCES
+from adahat_avalanche.experiments.scenarios import with_one_head, without_task_labels
 from adahat_avalanche.experiments.settings import DEFAULTS, Settings, changed, describe
-from adahat_avalanche.experiments.training import StrategyBuilder
+from adahat_avalanche.experiments.training import StrategyBuilder, reseed
+from adahat_avalanche.strategies import GatedStrategy
+
+Network = Callable[[], nn.Module]
 
 _REQUIRED = inspect.Parameter.empty
-_NOT_OWN_SETTINGS = {*inspect.signature(SupervisedTemplate.__init__).parameters, *DEFAULTS, "rule"}
+_NOT_OWN_SETTINGS = {*inspect.signature(SupervisedTemplate.__init__).parameters, *DEFAULTS}
+_NOT_OWN_SETTINGS |= {"rule", "infer_tasks"}
 
 
 @dataclass(frozen=True)
@@ -63,10 +70,24 @@ class Job:
         variant = ",".join([self.settings["method"], *describe(special), *["diagnosed"] * self.diagnose])
         return Path(quote(variant, safe=",=+ "), f"seed-{self.settings['seed']}")
 
+    def tasks_and_network(self) -> tuple[CLScenario, Network]:
+        """The Avalanche benchmark under these settings, and what builds its network. It reseeds."""
+        settings, network = self.settings, self.benchmark.network
+        reseed(settings["seed"])  # For a scenario that draws from the global generators.
+        tasks = self.benchmark.scenario(settings["tasks"], settings["seed"])
+        if settings["validation"]:
+            tasks = hold_out(tasks, settings["validation"])
+        if settings["scenario"] == "task":
+            return tasks, network
+        tasks = without_task_labels(tasks, settings["scenario"])
+        return tasks, partial(with_one_head, network, first_tasks(tasks, settings["tasks"])[0])
+
     def build_strategy(self, **arguments: Any) -> SupervisedTemplate:
         assert self.build is not None
         own = _own_settings(self.build)
         changes = {name: self.settings[name] for name in own if self.settings[name] != own[name]}
+        if isinstance(self.build, type) and issubclass(self.build, GatedStrategy):
+            changes["infer_tasks"] = self.settings["scenario"] != "task"
         return self.build(**arguments, **changes)
 
 

@@ -21,6 +21,16 @@ def paper_resnet() -> nn.Module:
     return resnet18(num_classes=5).to(memory_format=torch.channels_last)
 
 
+def last_linear(network: nn.Module) -> tuple[str, nn.Linear]:
+    linear = [(name, layer) for name, layer in network.named_modules() if isinstance(layer, nn.Linear)]
+    if not linear or linear[-1][1] is network:
+        raise ValueError(
+            f"{type(network).__name__} has no final nn.Linear layer to turn into one head per task. "
+            "End the network with one, or give an Avalanche multi-task model."
+        )
+    return linear[-1]
+
+
 class MultiHeadNetwork(MultiTaskModule):
     """A single-head network whose last linear layer has become a `MultiHeadClassifier`.
 
@@ -30,13 +40,7 @@ class MultiHeadNetwork(MultiTaskModule):
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
-        linear = [(name, layer) for name, layer in network.named_modules() if isinstance(layer, nn.Linear)]
-        if not linear or linear[-1][1] is network:
-            raise ValueError(
-                f"{type(network).__name__} has no final nn.Linear layer to turn into one head per task. "
-                "End the network with one, or give an Avalanche multi-task model."
-            )
-        name, head = linear[-1]
+        name, head = last_linear(network)
         network.set_submodule(name, nn.Identity())
         self.backbone = network
         self.classifier = MultiHeadClassifier(head.in_features)

@@ -34,7 +34,7 @@ class GateRecorder(SupervisedPlugin):
             self.result.rates = {name: _grid(rate) for name, rate in rates.items() if rate.dim() > 1}
 
     def after_training(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
-        masks = strategy.model.masks(strategy.experience.task_labels[0])
+        masks = strategy.model.masks(strategy.model.tasks[-1])
         self.result.masks.append(
             {gate: "".join(map(str, mask.int().tolist())) for gate, mask in masks.items()}
         )

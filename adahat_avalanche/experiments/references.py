@@ -1,6 +1,6 @@
 """The accuracies that the forgetting ratio (Eq. 11) and forward transfer (Eq. 13) are measured against."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -54,10 +54,17 @@ def independent_accuracy(
 
 
 def random_accuracy(benchmark: CLScenario, tasks: int | None = None) -> list[float]:
-    """Each task's expected test accuracy for a guess that draws classes in its training proportions."""
+    """Each task's expected test accuracy for a guess that draws classes in its training proportions.
+
+    Experiences with one task label share a head, so their classes are guessed among together.
+    """
+    train, test = first_tasks(benchmark, tasks)
+    by_label: dict[int, Counter[int]] = defaultdict(Counter)
+    for experience in train:
+        by_label[experience.dataset.targets_task_labels[0]].update(map(int, experience.dataset.targets))
     accuracies = []
-    for train, test in zip(*first_tasks(benchmark, tasks), strict=True):
-        guessed, actual = (Counter(map(int, side.dataset.targets)) for side in (train, test))
+    for dataset in (experience.dataset for experience in test):
+        guessed, actual = by_label[dataset.targets_task_labels[0]], Counter(map(int, dataset.targets))
         hits = sum(guessed[label] * count for label, count in actual.items())
         accuracies.append(hits / (guessed.total() * actual.total()))
     return accuracies

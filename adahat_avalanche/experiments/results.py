@@ -104,6 +104,7 @@ class Result:
                 raise KeyError(name)
         required = [name for name in cls.__dataclass_fields__ if name not in ("references", "diagnostics")]
         result = cls(**{name: stored[name] for name in required})
+        result.settings.setdefault("scenario", "task")  # Version 0.1 knew no other.
         for name, blank in vars(cls({})).items():
             if type(getattr(result, name)) is not type(blank):
                 raise TypeError(f"{name} must be of type {type(blank).__name__}")

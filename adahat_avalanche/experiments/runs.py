@@ -16,14 +16,14 @@ from filelock import FileLock, Timeout
 
 from adahat_avalanche.diagnostics.records import Diagnostics
 from adahat_avalanche.experiments.baselines import Baseline
-from adahat_avalanche.experiments.benchmarks import Benchmark, first_tasks, hold_out
+from adahat_avalanche.experiments.benchmarks import Benchmark, first_tasks
 from adahat_avalanche.experiments.catalog import DEFAULT_BENCHMARK, DEFAULT_METHOD, METHODS
-from adahat_avalanche.experiments.jobs import Job, find_benchmark, find_method
+from adahat_avalanche.experiments.jobs import Job, Network, find_benchmark, find_method
 from adahat_avalanche.experiments.recording import GateRecorder, diagnostic_plugins, steps_of_task
 from adahat_avalanche.experiments.references import independent_accuracy, joint_accuracy, random_accuracy
 from adahat_avalanche.experiments.results import FILE_NAME, Result
 from adahat_avalanche.experiments.settings import DEFAULTS, Settings, describe
-from adahat_avalanche.experiments.training import Learner, StrategyBuilder, cpu_threads, repeatable, reseed
+from adahat_avalanche.experiments.training import Learner, StrategyBuilder, cpu_threads, repeatable
 from adahat_avalanche.strategies import GatedStrategy
 
 # Called after each step with the task, the steps made in it, and the steps planned for it.
@@ -118,29 +118,27 @@ def _new_result(job: Job) -> Result:
 
 
 def _complete(job: Job, result: Result, out: Path | None, progress: Progress | None) -> Result:
-    settings = job.settings
     job.benchmark.download()
     with (
         repeatable(),
         cpu_threads(result.threads),
     ):  # Rounding depends on them, so a resumed run keeps its own.
-        reseed(settings["seed"])  # For a scenario that draws from the global generators.
-        scenario = job.benchmark.scenario(settings["tasks"], settings["seed"])
-        if settings["validation"]:
-            scenario = hold_out(scenario, settings["validation"])
+        scenario, network = job.tasks_and_network()
         if job.build is None:
-            return _measure_reference(job, scenario, result, out)
-        return _train(job, scenario, result, out, progress)
+            return _measure_reference(job, scenario, network, result, out)
+        return _train(job, scenario, network, result, out, progress)
 
 
-def _measure_reference(job: Job, scenario: CLScenario, result: Result, out: Path | None) -> Result:
+def _measure_reference(
+    job: Job, scenario: CLScenario, network: Network, result: Result, out: Path | None
+) -> Result:
     started = time.perf_counter()
     if result.method == "random":
         accuracy = random_accuracy(scenario, job.settings["tasks"])
     else:
         measure = joint_accuracy if result.method == "joint" else independent_accuracy
         training = {name: job.settings[name] for name in DEFAULTS if name != "validation"}
-        accuracy = measure(scenario, job.benchmark.network, **training)
+        accuracy = measure(scenario, network, **training)
     result.accuracy, result.seconds = [accuracy], [round(time.perf_counter() - started, 2)]
     if out:
         result.save(out)
@@ -148,10 +146,15 @@ def _measure_reference(job: Job, scenario: CLScenario, result: Result, out: Path
 
 
 def _train(
-    job: Job, scenario: CLScenario, result: Result, out: Path | None, progress: Progress | None
+    job: Job,
+    scenario: CLScenario,
+    network: Network,
+    result: Result,
+    out: Path | None,
+    progress: Progress | None,
 ) -> Result:
     train, test = first_tasks(scenario, job.settings["tasks"])
-    learner = Learner(job.build_strategy, job.benchmark.network, job.settings)
+    learner = Learner(job.build_strategy, network, job.settings)
     strategy = learner.strategy
     strategy.plugins.append(_Signature(job.settings | {"diagnose": job.diagnose}))
     diagnostics = diagnostic_plugins(train, test, job.settings["seed"]) if job.diagnose else {}

@@ -8,6 +8,7 @@ Settings = dict[str, Any]
 
 # What every method has, at the values that a benchmark or a method does not change.
 DEFAULTS: Settings = {
+    "scenario": "task",
     "seed": 0,
     "tasks": 10,
     "epochs": 1,
@@ -22,8 +23,20 @@ DEFAULTS: Settings = {
 }
 
 # Runs that agree on these can be compared with each other, and share their references.
-PROTOCOL = ("benchmark", "seed", "tasks", "epochs", "batch_size", "lr", "validation", "device", "precision")
+PROTOCOL = (
+    "benchmark",
+    "scenario",
+    "seed",
+    "tasks",
+    "epochs",
+    "batch_size",
+    "lr",
+    "validation",
+    "device",
+    "precision",
+)
 
+SCENARIOS = ("task", "domain", "class")
 PRECISIONS = ("fp32", "bf16", "fp16")
 
 
@@ -42,6 +55,7 @@ _STORABLE: _Requirement = (
 )
 _BY_NAME: dict[str, _Requirement] = {
     "seed": ("a whole number from 0 to 2**32 - 1", lambda value: type(value) is int and 0 <= value < 2**32),
+    "scenario": (f"one of {', '.join(SCENARIOS)}", lambda value: value in SCENARIOS),
     "tasks": _COUNT,
     "epochs": _COUNT,
     "batch_size": _COUNT,

@@ -34,7 +34,8 @@ class Learner:
     def __init__(self, build: StrategyBuilder, network: Callable[[], nn.Module], settings: Settings) -> None:
         self.seed = settings["seed"]
         reseed(self.seed)
-        self.strategy = _new_strategy(build, with_task_heads(network()), settings)
+        model = with_task_heads(network()) if settings["scenario"] == "task" else network()
+        self.strategy = _new_strategy(build, model, settings)
         self._protocol = _Protocol(self.seed, settings["clip_norm"])
         plugins = self.strategy.plugins
         if not isinstance(self.strategy, GatedStrategy):  # Which has a setting for it.

@@ -68,6 +68,14 @@ class Backbone:
         with self.tensors.evaluating():  # Replayed examples must not move its running statistics.
             return self._run(x, task, weights, self.plan.by_gate(units))
 
+    def features(self, x: Tensor, weights: dict[str, Tensor]) -> Tensor:
+        """What the head reads when every gate is open."""
+        read: list[Tensor] = []
+        every_unit = torch.ones(self.plan.n_units, dtype=torch.bool, device=x.device)
+        with self.heads.classifiers["0"].register_forward_pre_hook(lambda _, args: read.append(args[0])):
+            self.run_finished(x, 0, weights, every_unit)
+        return read[0].reshape(len(x), -1, self.heads.in_features).mean(1)
+
     def find_rows(self, x: Tensor, task: int, units: Tensor, tuning: Tensor | None) -> Tensor:
         def run(x: Tensor, weights: dict[str, Tensor]) -> Tensor:
             return self.run_finished(

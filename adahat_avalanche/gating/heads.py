@@ -91,11 +91,17 @@ class TaskHeads(MultiHeadClassifier):
         self.classifiers[str(task)] = head.to(like)
         self.register_buffer(f"active_units_T{task}", like.new_zeros(width, dtype=torch.int8))
 
+    def remove(self, task: int) -> None:
+        if task == 0:  # Avalanche counts on a head 0.
+            self.renew(0, self.starting_out_features)
+        else:
+            del self.classifiers[str(task)]
+            delattr(self, f"active_units_T{task}")
+
     def resize(self, widths: dict[int, int]) -> None:
         """Have just these heads, ready to load. One that fits stays, for an optimizer may hold it."""
         for task in set(map(int, self.classifiers)) - set(widths):
-            del self.classifiers[str(task)]
-            delattr(self, f"active_units_T{task}")
+            self.remove(task)
         for task, width in sorted(widths.items() - self.widths().items()):
             self.renew(task, width)
 

@@ -1,5 +1,6 @@
 """A gated model's `state_dict`, from which a fresh model takes its shape as well as its values."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from adahat_avalanche.gating.layout import Layout
 from adahat_avalanche.gating.pretrained import pretrained_norms
+from adahat_avalanche.gating.profile import Profile
 from adahat_avalanche.gating.task_state import Copies, TaskState
 from adahat_avalanche.gating.task_store import TaskStore
 from adahat_avalanche.gating.tuning import tuning_size
@@ -32,7 +34,8 @@ class LoadableStore(TaskStore):
             layout = Layout.from_tensor(state_dict[f"{prefix}_extra_state"])
             layout.require_fit(self.net, self.plan if self.has_gates else None, state_dict, f"{prefix}net.")
             with preserved_randomness():
-                self._take_shape(layout, {key.removeprefix(prefix): t for key, t in state_dict.items()})
+                own = {k.removeprefix(prefix): t for k, t in state_dict.items() if k.startswith(prefix)}
+                self._take_shape(layout, own)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _take_shape(self, layout: Layout, stored: Mapping[str, Tensor]) -> None:
@@ -43,18 +46,30 @@ class LoadableStore(TaskStore):
             self._adopt(layout.plan)
         self.backbone.pretrained_norms = pretrained_norms(self.net, self.pretrained)
         own = self.backbone.own_tensors()
-        self.origin = Copies(own if any(key.startswith("origin.") for key in stored) else {})
+        parts: dict[str, dict[str, Tensor]] = defaultdict(dict)  # By the module that holds them.
+        for key, tensor in stored.items():
+            module, _, name = key.rpartition(".")
+            parts[module][name] = tensor
+        self.origin = Copies(own if parts["origin"] else {})
+        kept = map(Copies.name_of, parts["pretrained_weights"])
+        self.pretrained_weights = Copies({name: self.backbone.tensors[name] for name in kept})
         rows = self.embedding.new_zeros(sum(self.plan.row_counts), dtype=torch.bool)
         tuning = self.embedding.new_zeros(tuning_size(self.plan))
         self.finished.clear()
+        self.profiles.clear()
         for task in map(str, layout.tasks):
-            its_tuning = tuning if f"finished.{task}.tuning" in stored else None
-            self.finished[task] = TaskState(self.embedding, rows.clone(), its_tuning, own)
+            part = parts[f"finished.{task}"]
+            state = TaskState(self.embedding, rows.clone(), tuning if "tuning" in part else None, own)
+            state.no_input = part.get("no_input")
+            self.finished[task] = state
+        for module, part in parts.items():
+            if module.startswith("profiles."):
+                self.profiles[module.removeprefix("profiles.")] = Profile(part).to(self.embedding.device)
         if ("tuning" in stored) != (self.tuning is not None):  # An optimizer may hold the one that is here.
             self._hold_ration(self.embedding.bool() if "tuning" in stored else None)
         self.backbone.heads.resize(layout.head_widths)
         self.active_task = layout.active_task
-        self._update_heads()
+        self.update_heads()
 
 
 def _settle_again(model: TaskStore, incompatible_keys: Any) -> None:

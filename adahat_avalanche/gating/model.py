@@ -1,14 +1,15 @@
 """`GatedModel`: one network that serves many tasks."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from avalanche.models import MultiTaskModule
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from adahat_avalanche.gating import forgetting, inference
 from adahat_avalanche.gating.loading import LoadableStore
 from adahat_avalanche.gating.summary import Summary, summarize
 
@@ -41,11 +42,16 @@ class GatedModel(LoadableStore, MultiTaskModule):
         if example_input is not None:
             self.place_gates(example_input)
 
-    def forward(self, x: Tensor, task_labels: int | Tensor | None) -> Any:
+    def forward(self, x: Tensor, task_labels: int | Tensor | Literal["infer"] | None = "infer") -> Any:
         """Logits for one task (an int), for a task per example (a tensor), or for all as a dict (None).
 
         With a tensor, every row is as wide as the widest head; classes that its task lacks get -1000.
+        Without `task_labels`, each example's task is inferred.
         """
+        if isinstance(task_labels, str) and task_labels == "infer":
+            if self._awaited and not self.known_train_tasks_labels:
+                return self.embedding.new_zeros(len(x), self._awaited_width)
+            task_labels = self.infer_task(x)
         if task_labels is None:
             return MultiTaskModule.forward_all_tasks(self, x)
         labels = torch.as_tensor(task_labels)
@@ -87,6 +93,36 @@ class GatedModel(LoadableStore, MultiTaskModule):
             self._constant = {task_label: weights_and_units}
         return self.backbone.run_finished(x, task_label, *weights_and_units)
 
+    def infer_task(self, x: Tensor) -> Tensor:
+        """A task label for each example, from that example alone and the statistics stored with each task."""
+        return inference.infer_task(self, x)
+
+    def profile_task(self, task: int, sample: Iterable[Sequence[Tensor]], brief: bool = False) -> None:
+        """Store the statistics that `infer_task` knows a task by, from batches of its inputs and classes."""
+        self.profiles[str(task)] = inference.fit_profile(self, task, sample, brief)
+
+    def export(self, task: int, example_input: Tensor | None = None) -> nn.Module:
+        """One finished task as a plain module that needs only PyTorch, without its closed units.
+
+        `example_input` gives the shape and type of its inputs; by default those that the task trained on.
+        """
+        from adahat_avalanche.gating.export import export_task  # The compiler takes a second to import.
+
+        state = self.state_of(int(task))
+        if example_input is None:
+            if state.no_input is None:
+                raise ValueError(f"Task {task} was saved without its inputs' shape. Give an `example_input`.")
+            example_input = state.no_input.new_zeros(1, *state.no_input.shape[1:])
+        return export_task(self.backbone, int(task), *self.backbone.weights_of(state), example_input)
+
+    def forget(self, task: int) -> None:
+        """Remove a task's head and state, reset the weights that no other task uses, and free its units.
+
+        Other tasks do not change. So the weights that they share with it still carry what it taught them.
+        """
+        forgetting.forget(self, int(task))
+        self._awaited.discard(int(task))
+
     def masks(self, task: int) -> dict[str, Tensor]:
         """The task's binary gates, each named after the first layer that reads it."""
         return self.plan.by_gate(self.units(int(task)))
@@ -98,11 +134,12 @@ class GatedModel(LoadableStore, MultiTaskModule):
     @contextmanager
     def constant_weights(self) -> Iterator[None]:
         """Promise that no weight changes in this block, so that a task's are masked once, not per batch."""
+        outer = self._constant
         try:
             self._constant = {}
             yield
         finally:
-            self._constant = None
+            self._constant = outer
 
     def await_tasks(self, tasks: Iterable[int], n_classes: int) -> None:
         """Let these tasks be evaluated before they are trained, with the same logit for every class."""

@@ -35,10 +35,12 @@ class Summary:
     """Per task: its normalisation layers, position embeddings and the like."""
     head_bytes: int
     """Per task: the largest head so far."""
+    profile_bytes: int
+    """Per task: the largest statistics so far, which only `infer_task` reads."""
 
     @property
     def task_bytes(self) -> int:
-        return self.gate_bytes + self.copied_bytes + self.head_bytes
+        return self.gate_bytes + self.copied_bytes + self.head_bytes + self.profile_bytes
 
     def __repr__(self) -> str:
         rows = [("layer", "gate", "size", "in use", "")]
@@ -55,7 +57,8 @@ class Summary:
                 f"Gates: {len(self.gates)}, over {sum(self.gates.values()):,} units. Tasks: {self.tasks}.",
                 f"Shared weights: {self.shared_bytes:,} bytes.",
                 f"Each task: {self.task_bytes:,} bytes ({self.gate_bytes:,} of gates and rows, "
-                f"{self.copied_bytes:,} of copied state, {self.head_bytes:,} of head).",
+                f"{self.copied_bytes:,} of copied state, {self.head_bytes:,} of head, "
+                f"{self.profile_bytes:,} of statistics).",
             ]
         )
 
@@ -90,4 +93,5 @@ def summarize(model: TaskStore) -> Summary:
         gate_bytes=model.embedding.nbytes + always_kept.nbytes + tuning_bytes,
         copied_bytes=sum(tensors[name].nbytes for name in plan.per_task),
         head_bytes=max(sum(parameter.nbytes for parameter in head.parameters()) for head in heads),
+        profile_bytes=max((sum(t.nbytes for t in p.buffers()) for p in model.profiles.values()), default=0),
     )

@@ -16,7 +16,11 @@ class Copies(nn.Module):
             self.register_buffer("/" + name.replace(".", "/"), tensor.detach().clone())
 
     def tensors(self) -> dict[str, Tensor]:
-        return {name[1:].replace("/", "."): tensor for name, tensor in self.named_buffers()}
+        return {self.name_of(key): tensor for key, tensor in self.named_buffers()}
+
+    @staticmethod
+    def name_of(key: str) -> str:
+        return key[1:].replace("/", ".")
 
 
 class TaskState(nn.Module):
@@ -25,6 +29,7 @@ class TaskState(nn.Module):
     embedding: Tensor
     rows: Tensor
     tuning: Tensor | None
+    no_input: Tensor | None  # A batch of no examples, which keeps the inputs' shape and type.
 
     def __init__(
         self, embedding: Tensor, rows: Tensor, tuning: Tensor | None, own: Mapping[str, Tensor]
@@ -33,6 +38,7 @@ class TaskState(nn.Module):
         self.register_buffer("embedding", embedding.detach().clone())
         self.register_buffer("rows", rows)
         self.register_buffer("tuning", None if tuning is None else tuning.detach().clone())
+        self.register_buffer("no_input", None)
         self.own = Copies(own)
 
     @property

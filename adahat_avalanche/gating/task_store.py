@@ -59,7 +59,9 @@ class TaskStore(nn.Module):
         self.register_buffer("ration", None)
         self.register_parameter("tuning", None)
         self.finished = nn.ModuleDict()
-        self.origin = Copies({})  # A pretrained network's own values, from which each task starts.
+        self.origin = Copies({})  # The own tensors before any task. Pretrained ones start every task.
+        self.pretrained_weights = Copies({})  # Kept only once a rule may move them.
+        self.profiles = nn.ModuleDict()
         self.active_task: int | None = None
         self.scale = 400.0  # s of Eq. 1, which training anneals
         self.step_gates: Tensor | None = None  # The soft gates of the step under way, computed once.
@@ -97,7 +99,7 @@ class TaskStore(nn.Module):
     def _adopt(self, plan: Plan) -> None:
         self._backbone = Backbone(self.net, plan, self.pretrained)
         self.embedding.data = self.backbone.heads.replaced[0].new_zeros(plan.n_units)
-        self._update_heads()
+        self.update_heads()
 
     def state_of(self, task: int) -> Any:
         if str(task) not in self.finished:
@@ -118,10 +120,19 @@ class TaskStore(nn.Module):
         """A task's binary gates, over all gated units."""
         return binary_attention(self.embedding) if task == self.active_task else self.state_of(task).units
 
+    def pretrained_flags(self) -> tuple[Tensor, Tensor]:
+        return pretrained_flags(self.plan, self.pretrained, self.embedding.device)
+
+    def keep_pretrained_weights(self) -> None:
+        """Copy them before they first move, so that `forget` can put them back."""
+        if not self.pretrained_weights.tensors():
+            masks = self.plan.per_weight(*self.pretrained_flags(), torch.logical_and)
+            self.pretrained_weights = Copies({n: self.backbone.tensors[n] for n, mask in masks if mask.any()})
+
     def usage(self) -> tuple[Tensor, Tensor]:
         """How many tasks other than the one in training use each row, and each gated unit."""
         others: list[Any] = [s for task, s in self.finished.items() if int(task) != self.active_task]
-        base_rows, base_units = pretrained_flags(self.plan, self.pretrained, self.embedding.device)
+        base_rows, base_units = self.pretrained_flags()
         rows = [base_rows, *(state.rows for state in others)]
         units = [base_units, *(state.units for state in others)]
         return summative_attention(torch.stack(rows)), summative_attention(torch.stack(units))
@@ -137,7 +148,7 @@ class TaskStore(nn.Module):
         if self.settled is None:
             self.settle()
         self._state_at_start = self._copy_of_state()
-        if self.pretrained and not self.known_train_tasks_labels:
+        if not self.known_train_tasks_labels:
             self.origin = Copies(self.backbone.own_tensors())
         if self.active_task is None and task in self.tasks:
             self._take_up(self.state_of(task))
@@ -149,7 +160,7 @@ class TaskStore(nn.Module):
             self.backbone.heads.renew(task, self.backbone.heads.starting_out_features)
         self.backbone.heads.grow(task, sorted(classes))
         self.active_task = task
-        self._update_heads()
+        self.update_heads()
 
     def _copy_of_state(self) -> dict[str, Any]:
         # Settled tensors are copies already, and finished tasks' are never written to.
@@ -180,7 +191,7 @@ class TaskStore(nn.Module):
         self.embedding.normal_()
         for gate in self.plan.by_gate(self.embedding).values():
             gate.mul_(gate.max().sign())  # A narrow gate may be drawn all shut, and nothing would pass.
-        _, pretrained = pretrained_flags(self.plan, self.pretrained, self.embedding.device)
+        _, pretrained = self.pretrained_flags()
         self.embedding.masked_fill_(pretrained, OPEN_EMBEDDING)
 
     def finish_task(self, x: Tensor) -> None:
@@ -194,10 +205,12 @@ class TaskStore(nn.Module):
         with preserved_randomness():
             rows = self.backbone.find_rows(x, task, self.units(task), self.tuning)
         self.finished[str(task)] = TaskState(self.embedding, rows, self.tuning, self.backbone.own_tensors())
+        self.state_of(task).no_input = x.new_empty(0, *x.shape[1:])
         self._hold_ration(None)
-        self.backbone.load_own(self.origin.tensors())
+        if self.pretrained:
+            self.backbone.load_own(self.origin.tensors())
         self.active_task, self._state_at_start = None, {}
-        self._update_heads()
+        self.update_heads()
         self.settle()
 
     def abandon_task(self) -> None:
@@ -239,7 +252,7 @@ class TaskStore(nn.Module):
                 "`example_input` that changes them, or keep them constant."
             )
 
-    def _update_heads(self) -> None:
+    def update_heads(self) -> None:
         self.step_gates = None
         heads = self.backbone.heads
         heads.train_only(self.active_task)

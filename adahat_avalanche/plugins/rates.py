@@ -49,6 +49,8 @@ class RatePlugin(StepHooks):
         model: GatedModel = strategy.model
         self._model = model
         self._restore_frozen(model)
+        if not self.rule.freezes:
+            model.keep_pretrained_weights()
         rows, units = model.usage()
         self._usage, self._sizes = torch.cat([rows, units]), [len(rows), len(units)]
         self._task_number = len(model.known_train_tasks_labels) + bool(model.pretrained)

@@ -13,9 +13,10 @@ from adahat_avalanche.gating import GatedModel
 from adahat_avalanche.plugins import task_labels
 from adahat_avalanche.plugins.optimizers import enrol_task, head_group, prefer_fused
 from adahat_avalanche.plugins.step_hooks import StepHooks
-from adahat_avalanche.randomness import random_state, set_random_state
+from adahat_avalanche.randomness import preserved_randomness, random_state, set_random_state
 
 _EXAMPLES = 24  # Enough to find and check a task's live rows, and quick on a large network.
+_PROFILED_EXAMPLES = 1024
 
 
 class TaskGatesPlugin(StepHooks):
@@ -28,12 +29,16 @@ class TaskGatesPlugin(StepHooks):
         s_max: The scale that the gates reach at the end of each epoch.
     """
 
+    infers_tasks = False  # Only a strategy that runs the model without task labels can set it.
+
     def __init__(self, s_max: float = 400.0) -> None:
         super().__init__()
         require_between("s_max", s_max, 1, math.inf)
         self.s_max = s_max
         self._head_group: int | None = None
         self._head: list[Tensor] = []
+        self._dataset: Any = None  # Of the task in training.
+        self._profiled = False
         self._batch = self._batches = 0
         self._random_state = random_state()  # It may join a strategy during `before_eval`.
 
@@ -47,9 +52,15 @@ class TaskGatesPlugin(StepHooks):
         """Check a training experience, place the gates if they are not yet there, and return its task."""
         if DistributedHelper.is_distributed:
             raise RuntimeError("The HAT family does not support distributed training. Use one process.")
-        task = task_labels.task_to_train(experience)
-        if not self._gated_model(strategy).tasks:
-            task_labels.require_task_labels(experience)
+        if len(experience.dataset) == 0:
+            raise ValueError("This experience has no examples to train on. Leave it out of the stream.")
+        model = self._gated_model(strategy)
+        if self.infers_tasks:
+            task = max(model.tasks, default=-1) + 1 if model.active_task is None else model.active_task
+        else:
+            task = task_labels.task_to_train(experience)
+            if not model.tasks:
+                task_labels.require_task_labels(experience)
         self._place_gates(strategy, experience.dataset.train())
         return task
 
@@ -65,7 +76,8 @@ class TaskGatesPlugin(StepHooks):
             self._head_group = head_group(strategy.optimizer, model)
         retired = [*self._head, *model.backbone.heads.parameters()]
         if model.active_task not in (None, task):
-            model.finish_task(self._inputs)  # It was interrupted, and keeps what it had learned.
+            self._finish(strategy)  # It was interrupted, and keeps what it had learned.
+        self._dataset, self._profiled = strategy.experience.dataset, False
         model.begin_task(task, task_labels.classes_in(strategy.adapted_dataset), self._ration())
         self._head = enrol_task(strategy.optimizer, model, self._head_group, retired)
         prefer_fused(strategy.optimizer)
@@ -107,12 +119,31 @@ class TaskGatesPlugin(StepHooks):
         self.model.embedding.detach().clamp_(-EMBEDDING_LIMIT, EMBEDDING_LIMIT)
 
     def after_update(self, strategy: Any, **kwargs: Any) -> None:
-        self.model.step_gates = None
+        self.model.step_gates, self._profiled = None, False
 
     def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
         super().after_training_exp(strategy)
-        self.model.finish_task(self._inputs)
+        self._finish(strategy)
         del self._inputs
+
+    def _finish(self, strategy: Any) -> None:
+        task = self.model.active_task
+        self.model.finish_task(self._inputs)
+        self._profile(strategy, task)
+        self._dataset = None
+
+    def profile_as_it_stands(self, strategy: Any) -> None:
+        """Let the task in training be inferred too, for an evaluation in the middle of it."""
+        if strategy.model.active_task is not None and not self._profiled:
+            self._profile(strategy, strategy.model.active_task)
+
+    def _profile(self, strategy: Any, task: int) -> None:
+        self._profiled = True
+        if self._dataset is not None:
+            with preserved_randomness(), self.model.constant_weights():
+                batch_size = max(strategy.train_mb_size, strategy.eval_mb_size, _EXAMPLES)
+                sample = task_labels.sample_batches(self._dataset, _PROFILED_EXAMPLES, batch_size)
+                self.model.profile_task(task, sample, brief=not self.infers_tasks)
 
     def before_eval(self, strategy: Any, **kwargs: Any) -> None:
         self._random_state = random_state()  # Even a loader that does not shuffle draws a seed.
@@ -122,7 +153,8 @@ class TaskGatesPlugin(StepHooks):
         if len(dataset) == 0:
             raise ValueError("This experience has no examples to evaluate. Leave it out of the stream.")
         self._place_gates(strategy, dataset)
-        model.await_tasks(task_labels.tasks_in(dataset), max(task_labels.classes_in(dataset)) + 1)
+        tasks = [0] if self.infers_tasks else task_labels.tasks_in(dataset)
+        model.await_tasks(tasks, max(task_labels.classes_in(dataset)) + 1)
 
     def after_eval(self, strategy: Any, **kwargs: Any) -> None:
         set_random_state(self._random_state)

@@ -1,18 +1,19 @@
 """What an experience holds, read from its data: not every Avalanche experience carries attributes."""
 
-from collections.abc import Sized
+from collections.abc import Iterable, Sized
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from adahat_avalanche.data import distinct
+from adahat_avalanche.data import batches, distinct
 from adahat_avalanche.randomness import preserved_randomness
 
 _NO_TASK_LABELS = (
     "The HAT family needs to know each example's task, but {finding}. Build the benchmark with "
     "`return_task_id=True` (`task_labels=True` for `nc_benchmark`), or give your own data sets task labels "
-    "with `task_incremental_benchmark`."
+    "with `task_incremental_benchmark`. Or pass `infer_tasks=True`: each experience is then a new task, and "
+    "evaluation infers the task."
 )
 
 
@@ -31,8 +32,6 @@ def classes_in(dataset: Any) -> list[int]:
 
 def task_to_train(experience: Any) -> int:
     """The one task of a training experience."""
-    if len(experience.dataset) == 0:
-        raise ValueError("This experience has no examples to train on. Leave it out of the stream.")
     tasks = tasks_in(experience.dataset)
     if len(tasks) > 1:
         raise ValueError(
@@ -57,3 +56,11 @@ def sample_inputs(dataset: Any, count: int) -> Tensor:
     indices = torch.linspace(0, len(dataset) - 1, min(count, len(dataset))).long().tolist()
     with preserved_randomness():
         return dataset.collate_fn([dataset[index] for index in indices])[0]
+
+
+def sample_batches(dataset: Any, count: int, batch_size: int) -> Iterable[list[Tensor]]:
+    """Batches of examples from all over a data set, always the same ones, as they are evaluated."""
+    if len(dataset) > count:
+        chosen = torch.randperm(len(dataset), generator=torch.Generator().manual_seed(0))[:count]
+        dataset = dataset.subset(chosen.tolist())
+    return batches(dataset.eval(), batch_size)

@@ -74,6 +74,6 @@ def _boosts(model: GatedModel, used_rows: Tensor, used: Tensor) -> dict[Tensor, 
     if model.plan.head_gate is not None:
         head = model.backbone.heads.classifiers[str(model.active_task)].classifier
         boosts[head.weight] = model.plan.by_gate(opened)[model.plan.head_gate].float().mean().rsqrt()
-    if model.tuning is not None:
+    if model.tuning is not None and not model.pretrained:  # Pretrained units are close to right already.
         boosts[model.tuning] = model.tuning.new_tensor(_TUNING_BOOST)
     return boosts

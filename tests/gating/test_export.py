@@ -21,14 +21,6 @@ from benchmarks.zoo import ZOO, Recurrent
 ONES = torch.ones(16)
 
 
-def export(model, task, x):
-    return export_task(model.backbone, task, *weights_and_units(model, task), torch.zeros_like(x[:1]))
-
-
-def weights_and_units(model, task):
-    return model.backbone.weights_of(model.state_of(task)), model.state_of(task).units
-
-
 @torch.no_grad()
 def randomly_gated(net, x, share=0.5):
     """Task 0, with this share of its units open, class 1 masked, and normalisation that shifts."""
@@ -97,7 +89,7 @@ def trained():
 
 @pytest.mark.parametrize("task", range(3))
 def test_the_papers_mlp_holds_exactly_the_tasks_units(trained, task):
-    module = export(trained, task, PROBE)
+    module = trained.export(task)
     assert_same_logits(module, trained, PROBE, task)
     open_units = [int(mask.sum()) for mask in trained.masks(task).values()]
     widths = [12, *open_units, trained(PROBE, task).shape[1]]
@@ -108,7 +100,7 @@ def test_the_papers_mlp_holds_exactly_the_tasks_units(trained, task):
 def test_it_shares_nothing_and_leaves_the_model_and_the_generator_alone(trained):
     model = copy.deepcopy(trained).train()
     state, generator = copied_state(model), torch.get_rng_state()
-    module = export(model, 1, PROBE)
+    module = model.export(1)
     assert torch.equal(torch.get_rng_state(), generator)
     assert model.net.training
     assert not module.training
@@ -124,7 +116,7 @@ def test_a_task_can_be_exported_while_another_trains():
     strategy = build()
     first, second = benchmark_of(labels=[0, 1]).train_stream
     strategy.train(first)
-    strategy.plugins.append(on("after_training_epoch", lambda s: modules.append(export(s.model, 0, PROBE))))
+    strategy.plugins.append(on("after_training_epoch", lambda s: modules.append(s.model.export(0))))
     strategy.train(second)
     assert_same_logits(modules[0], strategy.model, PROBE)
 
@@ -133,7 +125,7 @@ def test_the_kernel_of_evaluation_stays_out_of_the_export(trained):
     model = copy.deepcopy(trained)
     model.backbone.large_linears = [model.net[3]]
     with quick_kernel(model.backbone.large_linears):
-        assert "mkldnn" not in export(model, 0, PROBE).code
+        assert "mkldnn" not in model.export(0).code
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -141,31 +133,31 @@ def test_any_masks_give_the_models_logits(seed):
     torch.manual_seed(seed)
     x = torch.randn(8, 3, 6, 6)
     model = randomly_gated(Tangle(), x, share=seed / 7)  # From every unit closed to every unit open.
-    assert_same_logits(export(model, 0, x), model, torch.randn_like(x))
+    assert_same_logits(model.export(0), model, torch.randn_like(x))
 
 
 def test_a_depthwise_layer_and_a_flattened_map_shrink():
     layers = [nn.Conv2d(3, 16, 1), nn.ReLU6(), nn.Conv2d(16, 16, 3, groups=16), nn.BatchNorm2d(16)]
     x = torch.randn(8, 3, 4, 4)
     model = randomly_gated(nn.Sequential(*layers, nn.Flatten(), nn.Linear(64, 4)), x)
-    module, channels = export(model, 0, x), int(model.masks(0)["5"].sum())
+    module, channels = model.export(0), int(model.masks(0)["5"].sum())
     assert_same_logits(module, model, x)
     assert len(module.layer_0_weight) == len(module.layer_2_weight) == channels < 16
     assert module.head_weight.shape == (4, 4 * channels)
 
 
 def test_gains_and_biases_on_dead_rows_cost_no_size(trained):
-    weights, units = weights_and_units(trained, 0)
+    weights, units = trained.backbone.weights_of(trained.state_of(0))
     weights |= {name: torch.randn_like(bias) for name, bias in weights.items() if name.endswith("bias")}
     gains = units * torch.randn(len(units))
     module = export_task(trained.backbone, 0, weights, gains, PROBE)
     torch.testing.assert_close(module(PROBE), trained.backbone.run_finished(PROBE, 0, weights, gains))
-    assert size(module) == size(export(trained, 0, PROBE))
+    assert size(module) == size(trained.export(0))
 
 
 def test_resnet_loses_inner_channels_and_stream_channels_and_takes_other_sizes():
     model, x = from_zoo("ResNet-18")
-    module, masks = export(model, 0, x), model.masks(0)
+    module, masks = model.export(0), model.masks(0)
     assert len(module.layer1_0_conv1_weight) == masks["layer1.0.conv2"].sum() < 64
     assert len(module.layer4_1_conv2_weight) == (masks["layer4.1.conv1"] | masks["fc"]).sum() < 512
     assert module.layer4_1_conv1_weight.shape[1] == masks["layer4.1.conv1"].sum()
@@ -185,7 +177,7 @@ def test_resnet_loses_inner_channels_and_stream_channels_and_takes_other_sizes()
 )
 def test_a_layer_keeps_the_rows_that_the_next_one_reads(name, layer, reader):
     model, x = from_zoo(name)
-    module = export(model, 0, x)
+    module = model.export(0)
     assert_same_logits(module, model, x)
     ending = layer.replace(".", "_")
     tensor = next(t for key, t in module.named_parameters() if key.removesuffix("_weight").endswith(ending))
@@ -205,13 +197,13 @@ def test_a_layer_keeps_the_rows_that_the_next_one_reads(name, layer, reader):
 )
 def test_steps_that_mix_units_stay_right(step):
     model = randomly_gated(Around(step), PROBE)
-    assert_same_logits(export(model, 0, PROBE), model, PROBE)
+    assert_same_logits(model.export(0), model, PROBE)
 
 
 def test_a_recurrent_network_takes_other_lengths_types_and_devices():
     x = torch.randn(4, 5, 8)
     model = randomly_gated(Recurrent(nn.LSTM, 16), x)
-    module = export(model, 0, x)
+    module = model.export(0)
     assert_same_logits(module, model, torch.randn(1, 9, 8))
     assert_same_logits(module.to(torch.float64), model.double(), x.double())
     assert module.to("meta")(x.double().to("meta")).is_meta
@@ -220,7 +212,7 @@ def test_a_recurrent_network_takes_other_lengths_types_and_devices():
 def test_a_network_that_branches_on_a_size_refuses_other_sizes():
     x = torch.randn(4, 5, 12)
     model = randomly_gated(Around(lambda h: h.mean(1) if h.shape[1] < 50 else h.amax(1)), x)
-    module = export(model, 0, x)
+    module = model.export(0)
     assert_same_logits(module, model, x[:1])
     torch.export.export(module, (x,))
     with pytest.raises(RuntimeError, match=r"shape \(5, 12\) only"):
@@ -238,13 +230,13 @@ def test_a_network_that_branches_on_a_size_refuses_other_sizes():
 )
 def test_a_network_that_cannot_be_exported_is_told_why(step, message):
     with pytest.raises(UnsupportedNetworkError, match=f"Around cannot be exported.*{message}"):
-        export(randomly_gated(Around(step), PROBE), 0, PROBE)
+        randomly_gated(Around(step), PROBE).export(0)
     assert "len" not in globals()
 
 
 def test_an_example_that_does_not_fit_is_named(trained):
     with pytest.raises(ValueError, match=r"shape \(7,\).*example_input"):
-        export(trained, 0, torch.zeros(2, 7))
+        trained.export(0, torch.zeros(2, 7))
 
 
 ELSEWHERE = """
@@ -265,7 +257,7 @@ def test_it_loads_and_runs_without_this_package_or_avalanche(tmp_path):
     cases = {name: from_zoo(name) for name in ("SimpleMLP", "MTSimpleCNN")}
     cases["channels last"] = randomly_gated(Tangle().to(memory_format=torch.channels_last), image), image
     for name, (model, x) in cases.items():
-        module = export(model, 0, x)
+        module = model.export(0)
         assert size(module) < 0.8 * size(model.net)
         torch.save((x, model(x, 0).detach()), tmp_path / f"{name}.data")
         torch.save(module, tmp_path / f"{name}.pt")
