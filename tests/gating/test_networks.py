@@ -7,7 +7,7 @@ import torch
 from scenes import benchmark_of, bits, build, logits, on
 from torch import nn
 
-from adahat_avalanche import GatedModel
+from adahat_avalanche import HAT, GatedModel, RationedHAT
 from benchmarks.zoo import ZOO
 
 OPTIMIZERS = {
@@ -17,9 +17,9 @@ OPTIMIZERS = {
 WEIGHTED = (nn.Linear, nn.modules.conv._ConvNd, nn.MultiheadAttention, nn.RNNBase, nn.Embedding)
 
 
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize(("kind", "optimizer"), [(HAT, "AdamW"), (HAT, "SGD"), (RationedHAT, "AdamW")])
 @pytest.mark.parametrize("name", ZOO)
-def test_old_logits_keep_their_bits_while_the_backbone_trains(name, optimizer):
+def test_old_logits_keep_their_bits_while_the_backbone_trains(name, kind, optimizer):
     net, inputs = ZOO[name].build(), ZOO[name].inputs
     tasks = [(inputs(torch.randn(12, 1, 8, 8)), torch.arange(12) % 3) for _ in range(3)]
     unseen = inputs(torch.randn(3, 1, 8, 8))
@@ -32,13 +32,14 @@ def test_old_logits_keep_their_bits_while_the_backbone_trains(name, optimizer):
 
     plugins = [on("after_training_epoch", note_logits_before_rows_are_cut)]
     optimizer = OPTIMIZERS[optimizer](net.parameters())
-    strategy = build(net=net, optimizer=optimizer, train_mb_size=4, train_epochs=1, plugins=plugins)
+    strategy = build(kind, net, optimizer, train_mb_size=4, train_epochs=1, plugins=plugins)
     for task, experience in enumerate(benchmark_of(tasks).train_stream):
         before = {key: value.clone() for key, value in net.named_parameters()}
         strategy.train(experience)
         kept[task] = bits(logits(strategy, task, unseen))
         assert {old: bits(logits(strategy, old, unseen)) for old in kept} == kept
         torch.testing.assert_close(logits(strategy, task, unseen), trained[task])
+    assert set(strategy.model.infer_task(unseen).tolist()) <= set(kept)
     shared = strategy.scaling.rates()
     assert any(not torch.equal(before[key], net.get_parameter(key)) for key in shared if before[key].ndim > 1)
 
