@@ -3,14 +3,14 @@
     python benchmarks/rationing.py mnist rivals ablation cifar cifar-short
 
 Runs are stored in benchmarks/results/rationing and reused. A method that does not know the number of tasks
-runs once on 50, and its figures for 20 and 30 are read from that run.
+has its figures for fewer tasks read from a longer run.
 """
 
 import argparse
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean, stdev
@@ -46,7 +46,10 @@ def result(benchmark: Benchmark, method: str, folder: str = "", **settings: Any)
     return finished
 
 
-mnist = partial(result, PERMUTED_MNIST)
+# Avalanche takes a second to build a task, and a shorter run's tasks are the first of a longer one's.
+fifty_tasks = cache(partial(PERMUTED_MNIST.scenario, 50))
+MNIST = replace(PERMUTED_MNIST, scenario=lambda tasks, seed: fifty_tasks(seed))
+mnist = partial(result, MNIST)
 
 
 def accuracy(run: Result, tasks: int) -> float:
@@ -76,19 +79,20 @@ def small_mlp(hidden: tuple[int, ...]) -> nn.Module:
 
 
 def separate(hidden: tuple[int, ...], **settings: Any) -> Result:
-    benchmark = replace(PERMUTED_MNIST, network=partial(small_mlp, hidden))
+    benchmark = replace(MNIST, network=partial(small_mlp, hidden))
     return result(benchmark, "independent", "separate-" + "-".join(map(str, hidden)), **settings)
 
 
 def rivals() -> None:
-    """Each rival's setting is chosen for each length, on held-out data with seed 0."""
+    """Each rival's setting is chosen for 20 tasks and for 50, on held-out data with seed 0."""
     for method, (name, values) in GRIDS.items():
         tried = {value: mnist(method, **HELD_OUT, **{name: value}) for value in values}
-        for tasks in (20, 30, 50):
+        for tasks, shown in [(20, [20]), (50, [30, 50])]:
             scores = {value: round(accuracy(run, tasks), 2) for value, run in tried.items()}
             best = max(scores, key=scores.__getitem__)
-            runs = [mnist(method, tasks=50, seed=seed, **{name: best}) for seed in SEEDS]
-            row(f"{method}, {name}={best}, of {scores}", runs, tasks)
+            runs = [mnist(method, tasks=tasks, seed=seed, **{name: best}) for seed in SEEDS]
+            for count in shown:
+                row(f"{method}, {name}={best}, of {scores}", runs, count)
     for tasks, shapes in SMALL_MLPS.items():
         best = max(shapes, key=lambda hidden: accuracy(separate(hidden, tasks=5, validation=0.1), 5))
         row(f"separate networks {best}", [separate(best, tasks=tasks, seed=seed) for seed in SEEDS], tasks)

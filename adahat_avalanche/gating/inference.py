@@ -25,7 +25,7 @@ def fit_profile(model: "GatedModel", task: int, sample: Iterable[Sequence[Tensor
             x = inputs.to(model.embedding.device)
             views.append(pooled(_common_view(model, x), views[0][0] if views else None))
             top_logits.append(_top_logits(model, x, task))
-            labels.append(classes.to(x.device))
+            labels.append(classes.to(x.device) if classes.ndim == 1 else classes.argmax(1).to(x.device))
         shared_bytes = sum(model.backbone.tensors[layer.weight].nbytes for layer in model.plan.layers)
         most_bytes = _BRIEF_SHARE * shared_bytes if brief else math.inf
     with torch.autocast(x.device.type, enabled=False):

@@ -69,7 +69,7 @@ class Profile(nn.Module):
         The logarithm of the distance gives heavy tails: a bright image is far from every task alike.
         """
         z = ((views - self.mean) / self.spread).flatten(1)
-        directions, variances, off = self.directions.float(), self.variances[:-1], self.variances[-1]
+        directions, variances, off = self.directions.to(z), self.variances[:-1], self.variances[-1]
         size, rank = directions.shape
         along = z @ directions
         nearest = ((along[:, None] - self.centres).square() / variances).sum(2).amin(1)

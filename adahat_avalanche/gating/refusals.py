@@ -22,7 +22,7 @@ class Problem:
 
 
 class UnsupportedNetworkError(ValueError):
-    """The network cannot be gated so that finished tasks stay as they are."""
+    """The network cannot be gated so that finished tasks stay as they are, or cannot be exported."""
 
 
 def refuse(net: nn.Module, problems: list[Problem]) -> None:

@@ -12,6 +12,12 @@ from torch import Tensor, nn
 from adahat_avalanche.gating.substitution import Slots, call
 
 
+def computed_attributes(net: nn.Module) -> dict[int, Any]:
+    """A memo for `deepcopy`, which refuses the computed tensors that weight normalisation leaves behind."""
+    attributes = (value for module in net.modules() for value in vars(module).values())
+    return {id(t): t.detach() for t in attributes if isinstance(t, Tensor) and not t.is_leaf}
+
+
 class Rehearsal:
     def __init__(self, net: nn.Module, example: Tensor) -> None:
         # Batch normalisation cannot train on a single example.
@@ -19,10 +25,7 @@ class Rehearsal:
         if any(nn.parameter.is_lazy(parameter) for parameter in net.parameters()):
             with torch.no_grad(), Slots(net).evaluating():
                 call(net, self.example.clone(), 0)
-        # Weight normalisation leaves computed tensors on its modules, which deepcopy refuses.
-        attributes = (value for module in net.modules() for value in vars(module).values())
-        computed = {id(t): t.detach() for t in attributes if isinstance(t, Tensor) and not t.is_leaf}
-        self.net = copy.deepcopy(net, computed)
+        self.net = copy.deepcopy(net, computed_attributes(net))
         self.slots = Slots(self.net)
 
     def set_aside(self, head: str) -> None:

@@ -13,6 +13,7 @@ from adahat_avalanche.gating.export.shrinking import shrink
 from adahat_avalanche.gating.export.simplifying import simplify
 from adahat_avalanche.gating.export.tracing import trace
 from adahat_avalanche.gating.refusals import UnsupportedNetworkError
+from adahat_avalanche.gating.rehearsal import computed_attributes
 from adahat_avalanche.randomness import preserved_randomness
 
 _TRACED_BATCH = 3  # `torch.export` takes a size of 1 to be fixed.
@@ -64,10 +65,7 @@ def export_task(
 
 def _copy_on_cpu(backbone: Backbone) -> Backbone:
     """A copy, since tracing leaves its fake tensors in whatever a network caches."""
-    # Weight normalisation leaves computed tensors on its modules, which deepcopy refuses.
-    attributes = (value for module in backbone.net.modules() for value in vars(module).values())
-    computed = {id(t): t.detach() for t in attributes if isinstance(t, Tensor) and not t.is_leaf}
-    twin = copy.deepcopy(backbone, computed)
+    twin = copy.deepcopy(backbone, computed_attributes(backbone.net))
     twin.net.cpu()
     for layer in twin.large_linears:
         vars(layer).pop("forward", None)  # During `strategy.eval` they run on this processor's own kernel.
