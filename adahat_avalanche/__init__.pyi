@@ -29,6 +29,7 @@ from .experiments.sweeps import RunsFailedError as RunsFailedError
 from .experiments.sweeps import compare as compare
 from .gating import GatedModel as GatedModel
 from .gating import UnsupportedNetworkError as UnsupportedNetworkError
+from .images.model import ImageModel as ImageModel
 from .metrics import AverageAccuracy as AverageAccuracy
 from .metrics import BackwardTransfer as BackwardTransfer
 from .metrics import ForgettingRatio as ForgettingRatio

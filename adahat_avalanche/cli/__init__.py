@@ -1,23 +1,49 @@
 """The `adahat` command."""
 
+import io
+import os
 import sys
 import warnings
+from argparse import Namespace
 from collections.abc import Sequence
+from importlib import import_module
 
 from adahat_avalanche.cli.arguments import parse
+from adahat_avalanche.cli.image_arguments import IMAGE_COMMANDS
+from adahat_avalanche.images.catalog import FILE_NAME
+from adahat_avalanche.images.names import printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse(argv)
     # Importing Avalanche warns about a solver that none of our methods uses.
     warnings.filterwarnings("ignore", module="qpsolvers")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name may be in a script that the terminal lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    module = "image_commands" if arguments.command in IMAGE_COMMANDS else "commands"
+    model_before = _model_stamp(arguments)
     try:
-        from adahat_avalanche.cli import commands
-
-        return getattr(commands, arguments.command)(arguments)
+        return getattr(import_module(f"{__name__}.{module}"), arguments.command)(arguments)
+    except BrokenPipeError:  # A reader such as `head` has had enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or flushing at exit fails too.
+        return 1
     except (FloatingPointError, ModuleNotFoundError, OSError, ValueError) as error:
-        print(f"adahat: error: {' '.join(str(error).split())}", file=sys.stderr)
+        print(f"adahat: error: {printable(' '.join(str(error).split()))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        print("adahat: interrupted. The same command goes on from what was finished.", file=sys.stderr)
+        if arguments.command not in IMAGE_COMMANDS:
+            outcome = "The same command goes on from what was finished."
+        elif _model_stamp(arguments) == model_before:
+            outcome = "Nothing was changed."
+        else:
+            outcome = "The model had already been saved; adahat show lists its tasks."
+        print(f"adahat: interrupted. {outcome}", file=sys.stderr)
         return 130
+
+
+def _model_stamp(arguments: Namespace) -> tuple[int, int] | None:
+    """What differs once the command has replaced its model."""
+    if arguments.command not in ("learn", "forget") or not os.path.isfile(arguments.model / FILE_NAME):
+        return None
+    status = (arguments.model / FILE_NAME).stat()
+    return status.st_ino, status.st_mtime_ns

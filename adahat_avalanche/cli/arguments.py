@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
+from adahat_avalanche.cli.image_arguments import add_image_commands
 from adahat_avalanche.experiments import catalog
 from adahat_avalanche.experiments.settings import PRECISIONS, SCENARIOS
 
@@ -25,7 +26,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     """The options. `settings` holds a list of values for each setting that they change."""
     parser = _parser()
     arguments = parser.parse_args(argv)
-    if arguments.command == "report":
+    if arguments.command not in ("run", "compare"):
         return arguments
 
     arguments.settings = {}
@@ -58,7 +59,7 @@ def _value(text: str) -> Any:
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
-        prog="adahat", description="Train and compare AdaHAT, the HAT family and their baselines."
+        prog="adahat", description="Train and compare AdaHAT, the HAT family and their baselines, or teach them your own images."
     )
     commands = parser.add_subparsers(dest="command", required=True)
     methods = ", ".join(catalog.METHODS)
@@ -113,6 +114,8 @@ def _parser() -> argparse.ArgumentParser:
 
     report = command("report", "Draw the table and figures of stored results, without training.")
     report.add_argument("directory", type=Path, metavar="DIR", help="the --out folder of run or compare")
+
+    add_image_commands(command)
     return parser
 
 

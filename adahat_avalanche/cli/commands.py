@@ -1,4 +1,4 @@
-"""What each command does and prints. Each imports what it needs, since `report` can do without torch."""
+"""What the commands on benchmarks print. Each imports what it needs, since `report` can do without torch."""
 
 import sys
 from argparse import Namespace
@@ -8,9 +8,9 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from rich import box
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
+from adahat_avalanche.cli.progress import progress_bars
 from adahat_avalanche.diagnostics import presentation
 from adahat_avalanche.diagnostics.records import Diagnostics, worst_case_accuracy
 from adahat_avalanche.experiments.figures import plot_accuracy_matrix
@@ -22,7 +22,7 @@ from adahat_avalanche.scores import average_accuracy, backward_transfer
 
 
 def run(arguments: Namespace) -> int:
-    with _progress_bars() as bars:
+    with progress_bars() as bars:
         tasks_bar = bars.add_task("Loading", total=None)
         from adahat_avalanche.experiments.jobs import Job, find_benchmark, find_method
         from adahat_avalanche.experiments.runs import execute
@@ -61,7 +61,7 @@ def run(arguments: Namespace) -> int:
 
 def compare(arguments: Namespace) -> int:
     out = arguments.out or Path("runs", f"compare-{arguments.benchmark}")
-    with _progress_bars() as bars:
+    with progress_bars() as bars:
         bar = bars.add_task("Loading", total=None)
         from adahat_avalanche.experiments import sweeps
 
@@ -111,14 +111,6 @@ def _save_plot(figure: Figure, path: Path) -> None:
     with atomic_write(path) as file:
         figure.savefig(file, format="png", dpi=150)
     print(f"Plot: {path}")
-
-
-def _progress_bars() -> Progress:
-    columns = TextColumn("{task.description:8}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    console = Console(stderr=True)
-    return Progress(
-        *columns, console=console, transient=True, refresh_per_second=4, disable=not console.is_terminal
-    )
 
 
 def _title(result: Result) -> str:

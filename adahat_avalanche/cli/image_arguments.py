@@ -1,0 +1,99 @@
+"""The options of the commands on a model folder."""
+
+import math
+from argparse import ArgumentParser, ArgumentTypeError
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from adahat_avalanche.images.catalog import DEFAULT_BACKBONE, LEAST_SIZE, MOST_SIZE, SMALL
+
+IMAGE_COMMANDS = ("learn", "predict", "show", "forget")
+
+
+def add_image_commands(command: Callable[[str, str], ArgumentParser]) -> None:
+    def on_model(name: str, summary: str) -> ArgumentParser:
+        parser = command(name, summary)
+        parser.add_argument("model", type=_path, metavar="MODEL_DIR", help="the model's folder")
+        return parser
+
+    _add_learn_options(on_model("learn", "Teach a model one more task from a folder of your own images."))
+
+    predict = on_model("predict", "Print each image's path, task, class and probability, between tabs.")
+    predict.add_argument("images", nargs="+", metavar="IMAGE", help="an image, or a folder of them")
+    predict.add_argument("--task", metavar="NAME", help="the images' task (default: inferred for each)")
+
+    on_model("show", "List a model's tasks and the capacity in use.")
+
+    forget = on_model("forget", "Remove a task from a model. The other tasks do not change.")
+    forget.add_argument("task", metavar="NAME", help="the task to remove")
+
+
+def _add_learn_options(learn: ArgumentParser) -> None:
+    learn.add_argument("images", type=_path, metavar="IMAGES", help="a folder with a subfolder for each class")
+    learn.add_argument("--task", required=True, type=_name, metavar="NAME", help="a name for the task")
+    learn.add_argument(
+        "--continue",
+        dest="continued",
+        action="store_true",
+        help="train an existing task on; IMAGES holds all its classes, and may add some",
+    )
+    learn.add_argument(
+        "--validation",
+        type=_number(float, 0, 0.9),
+        default=0.2,
+        metavar="SHARE",
+        help="of each class, held out to measure the accuracy (default: %(default)s)",
+    )
+    learn.add_argument(
+        "--steps", type=_number(int, 2), metavar="N", help="training steps (default: by the number of images)"
+    )
+    learn.add_argument(
+        "--seed",
+        type=_number(int, 0, 2**32 - 1),
+        default=0,
+        metavar="S",
+        help="decides new weights and the order of the images (default: 0)",
+    )
+    first = learn.add_argument_group("for a model's first task")
+    first.add_argument(
+        "--backbone",
+        type=lambda name: name.removeprefix("timm/"),
+        metavar="NAME",
+        help=f"a pretrained timm model, or {SMALL} to learn from scratch, offline (default: {DEFAULT_BACKBONE})",
+    )
+    first.add_argument(
+        "--size",
+        type=_number(int, LEAST_SIZE, MOST_SIZE),
+        metavar="PIXELS",
+        help="the side to which every task's images are resized (default: by these images)",
+    )
+    first.add_argument(
+        "--expected-tasks",
+        type=_number(int, 1),
+        metavar="N",
+        help=f"with --backbone {SMALL}, how many tasks to share the network among; more may come",
+    )
+
+
+def _path(text: str) -> Path:
+    if not text:  # An unset shell variable would otherwise mean the current folder.
+        raise ArgumentTypeError("cannot be empty")
+    return Path(text).expanduser()
+
+
+def _name(text: str) -> str:
+    if not text.strip():
+        raise ArgumentTypeError("cannot be empty")
+    return text
+
+
+def _number(kind: type, low: float, high: float = math.inf) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        with suppress(ValueError):
+            if low <= (value := kind(text)) <= high:
+                return value
+        bounds = f"from {low} to {high}" if math.isfinite(high) else f"of at least {low}"
+        raise ArgumentTypeError(f"must be a {'whole ' * (kind is int)}number {bounds}, not {text!r}")
+
+    return parse

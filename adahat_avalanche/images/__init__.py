@@ -1,0 +1,1 @@
+"""Learn tasks from folders of images, and keep them in a model folder."""

@@ -1,0 +1,113 @@
+"""Train one task of an `ImageModel` on image files."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+from avalanche.benchmarks import benchmark_from_datasets
+from avalanche.benchmarks.utils import AvalancheDataset, DataAttribute
+from avalanche.core import SupervisedPlugin
+from avalanche.training.plugins import LRSchedulerPlugin
+from torch import Tensor
+from torch.utils.data import Dataset
+from torchvision.transforms.v2 import RandomResizedCrop
+
+from adahat_avalanche.images.model import ImageModel
+from adahat_avalanche.images.reading import read_image
+from adahat_avalanche.strategies import HAT, RationedHAT
+
+BATCH_SIZE = 32
+PRE, LR, AREA = HAT, 0.01, 0.6
+_CACHED_PIXELS = 512 * 160 * 160  # A small folder's photos are decoded once, and not at every step.
+
+
+def default_steps(images: int, pretrained: bool) -> int:
+    return 30
+
+
+def train(
+    model: ImageModel, label: int, files: list[list[str]], steps: int, advance: Callable[[], None]
+) -> None:
+    """Train the task with this label, new or not, on the `files` of each of its classes."""
+    gated, catalog = model.gated, model.catalog
+    images = _Images(model, files)
+    if catalog.pretrained:
+        # They never change, so their gradients need not be computed.
+        for layer in gated.plan.layers:
+            gated.backbone.tensors[layer.weight].requires_grad_(False)
+    kind: Any = PRE if catalog.pretrained else partial(RationedHAT, expected_tasks=catalog.expected_tasks)
+    optimizer = torch.optim.Adam([p for p in gated.parameters() if p.requires_grad], LR)
+    cosine = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+    plugins = [_EvenBatches(images, steps, advance), LRSchedulerPlugin(cosine, step_granularity="iteration")]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "No loggers specified")
+        strategy = kind(
+            model=gated,
+            optimizer=optimizer,
+            train_mb_size=BATCH_SIZE,
+            plugins=plugins,
+            evaluator=None,
+            fast_data=False,
+            infer_tasks=True,  # For statistics of full size. It trains the task that has begun, or a new one.
+        )
+    if label in gated.tasks:
+        gated.begin_task(label, range(len(files)))
+    dataset = AvalancheDataset([images], data_attributes=[DataAttribute(images.targets, "targets")])
+    strategy.train(benchmark_from_datasets(train=[dataset]).train_stream[0])
+    gated.eval()
+
+
+class _Images(Dataset[tuple[Tensor, int]]):
+    def __init__(self, model: ImageModel, files: list[list[str]]) -> None:
+        self.files, self._model = files, model
+        self._paths = [path for paths in files for path in paths]
+        self.targets = [target for target, paths in enumerate(files) for _ in paths]
+        size = model.catalog.size
+        self._read = lru_cache(_CACHED_PIXELS // size**2)(partial(read_image, side=size))
+        # No mirroring: left and right may be what tells the classes apart.
+        self._crop = RandomResizedCrop(size, scale=(AREA, 1))
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        return self._model.normalized(self._read(self._paths[index])), self.targets[index]
+
+    def augmented(self, path: str) -> Tensor:
+        return self._model.normalized(self._crop(self._read(path)))
+
+
+class _EvenBatches(SupervisedPlugin):
+    """One epoch of `steps` full batches, in which the classes take turns.
+
+    So a rare class is not drowned, batch normalisation never meets a batch of one, and the gates anneal
+    once: they start an epoch half shut, which a small folder would otherwise suffer at every step.
+    """
+
+    def __init__(self, images: _Images, steps: int, advance: Callable[[], None]) -> None:
+        super().__init__()
+        self._images, self._steps, self._advance = images, steps, advance
+
+    def before_training_exp(self, strategy: Any, **kwargs: Any) -> None:
+        strategy.dataloader = self
+
+    def __len__(self) -> int:
+        return self._steps
+
+    def __iter__(self) -> Iterator[list[Tensor]]:
+        turns = _reshuffled(list(range(len(self._images.files))))
+        paths = [_reshuffled(paths) for paths in self._images.files]
+        for _ in range(self._steps):
+            targets = [next(turns) for _ in range(BATCH_SIZE)]
+            x = torch.stack([self._images.augmented(next(paths[target])) for target in targets])
+            yield [x, torch.tensor(targets)]
+            self._advance()
+
+
+def _reshuffled(items: list[Any]) -> Iterator[Any]:
+    """The items without end, in a new order each time round."""
+    while True:
+        yield from (items[index] for index in torch.randperm(len(items)).tolist())
