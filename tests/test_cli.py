@@ -41,7 +41,8 @@ def test_the_default_run_keeps_its_tasks_and_survives_a_kill(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    "arguments", [["--help"], ["run", "--help"], ["run", "--methd=hat"], ["run", "--method=x"]]
+    "arguments",
+    [["--help"], ["run", "--help"], ["run", "--methd=hat"], ["run", "--method=x"], ["learn", "--tsak=a"]],
 )
 def test_help_and_mistakes_load_no_heavy_library(arguments):
     command = [sys.executable, "-X", "importtime", "-m", "adahat_avalanche", *arguments]
@@ -121,6 +122,16 @@ def test_a_failed_download_is_one_line(command, benchmark, module, name, tmp_pat
         ("run --tasks 1 --set lr=1e30", "loss"),
         ("compare --seed 4", "unrecognized"),
         ("report nowhere", "no finished run"),
+        ("learn model images", "--task"),
+        ("learn model images --task=", "cannot be empty"),
+        ("learn model images --task a --validation nan", "from 0 to 0.9"),
+        ("learn model images --task a --steps 0", "whole number of at least 2"),
+        ("learn model images --task a --backbone resnet18.typo", "timm has no pretrained model"),
+        ("learn model images --task a --expected-tasks 3", "is for --backbone small"),
+        ("learn model images --task a", "images is not a folder"),
+        ("predict model a.png", "no model in model"),
+        ("show model", "no model in model"),
+        ("forget model a", "no model in model"),
     ],
 )
 def test_a_mistake_is_one_line(arguments, message, tmp_path, monkeypatch, capsys):

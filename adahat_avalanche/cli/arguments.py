@@ -59,7 +59,8 @@ def _value(text: str) -> Any:
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
-        prog="adahat", description="Train and compare AdaHAT, the HAT family and their baselines, or teach them your own images."
+        prog="adahat",
+        description="Train and compare the HAT family and its baselines, or teach it your own images.",
     )
     commands = parser.add_subparsers(dest="command", required=True)
     methods = ", ".join(catalog.METHODS)

@@ -30,7 +30,9 @@ def add_image_commands(command: Callable[[str, str], ArgumentParser]) -> None:
 
 
 def _add_learn_options(learn: ArgumentParser) -> None:
-    learn.add_argument("images", type=_path, metavar="IMAGES", help="a folder with a subfolder for each class")
+    learn.add_argument(
+        "images", type=_path, metavar="IMAGES", help="a folder with a subfolder for each class"
+    )
     learn.add_argument("--task", required=True, type=_name, metavar="NAME", help="a name for the task")
     learn.add_argument(
         "--continue",
@@ -60,7 +62,7 @@ def _add_learn_options(learn: ArgumentParser) -> None:
         "--backbone",
         type=lambda name: name.removeprefix("timm/"),
         metavar="NAME",
-        help=f"a pretrained timm model, or {SMALL} to learn from scratch, offline (default: {DEFAULT_BACKBONE})",
+        help=f"a pretrained timm model, or {SMALL} from scratch, offline (default: {DEFAULT_BACKBONE})",
     )
     first.add_argument(
         "--size",

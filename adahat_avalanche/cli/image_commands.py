@@ -39,7 +39,9 @@ def learn(arguments: Namespace) -> int:
         catalog = changes.learn(arguments.model, changes.Lesson(**options), _warn, stage)
 
     task = catalog.task(arguments.task)
-    print(f"Learned {printable(arguments.task)}: {len(task.classes)} classes from {task.trained_on:,} images.")
+    print(
+        f"Learned {printable(arguments.task)}: {len(task.classes)} classes from {task.trained_on:,} images."
+    )
     print(f"Validation accuracy: {_accuracy(task)}")
     print(_capacity(catalog))
     return 0
@@ -58,7 +60,7 @@ def predict(arguments: Namespace) -> int:
 
     def paths() -> Iterator[str]:
         for given in arguments.images:
-            found = filter(is_image, files_in(given)) if os.path.isdir(given) else iter([given])
+            found = filter(is_image, files_in(given, report)) if os.path.isdir(given) else iter([given])
             if (first := next(found, None)) is None:
                 report(f"There is no image in {given}.")
             else:
@@ -79,9 +81,13 @@ def show(arguments: Namespace) -> int:
     for heading in ("Task", "Images", "Validation accuracy", "Classes"):
         table.add_column(heading, overflow="fold")
     for name, task in catalog.tasks.items():
-        table.add_row(*map(printable, [name, f"{task.trained_on:,}", _accuracy(task), ", ".join(task.classes)]))
+        table.add_row(
+            *map(printable, [name, f"{task.trained_on:,}", _accuracy(task), ", ".join(task.classes)])
+        )
     # A pipe has no width, and a name that is folded over two lines cannot be searched for.
-    console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 10**6)
+    console = Console(
+        markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 10**6
+    )
     console.print(table if catalog.tasks else "No tasks.")
     print(_capacity(catalog))
     return 0

@@ -19,7 +19,9 @@ _HUB_SECONDS = 10
 def new_catalog(backbone: str, size: int | None, expected_tasks: int | None, image_side: int) -> Catalog:
     """The settings of a new model. Unless a `size` is given, it follows the images' own."""
     if backbone == SMALL:
-        return Catalog(SMALL, size or _within(_SMALL_SIZES, image_side), [0.5] * 3, [0.25] * 3, expected_tasks)
+        return Catalog(
+            SMALL, size or _within(_SMALL_SIZES, image_side), [0.5] * 3, [0.25] * 3, expected_tasks
+        )
     config = timm_config(backbone)
     usual = config.input_size[-1] if config.fixed_input_size else _within(_PRETRAINED_SIZES, image_side)
     return Catalog(backbone, size or usual, list(config.mean), list(config.std), None)

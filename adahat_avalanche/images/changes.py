@@ -16,6 +16,8 @@ from adahat_avalanche.images.names import canonical
 Stage = Callable[[str, int], Callable[[], None]]
 """Takes a stage's name and length, and returns what to call after each of its steps."""
 
+_COARSE_SIZE = 96  # Up to this, a model that began on small images wastes most of a photo.
+
 
 @dataclass(frozen=True)
 class Lesson:
@@ -39,6 +41,12 @@ def learn(folder: Path, lesson: Lesson, warn: Warn, stage: Stage) -> Catalog:
             model = ImageModel.open(folder)
             _require_same_settings(model.catalog, lesson)
             classes = _classes(lesson, model.tasks, warn, stage)
+            side = folders.typical_side(classes)
+            if model.catalog.size <= min(side / 4, _COARSE_SIZE):
+                warn(
+                    f"These images of about {side} pixels are shrunk to this model's {model.catalog.size}. "
+                    "If fine detail matters, start a new model folder with a larger --size."
+                )
             _teach(model, lesson, classes, stage)
             store.write(folder, *model.contents())
         return model.catalog
@@ -86,13 +94,18 @@ def _classes(lesson: Lesson, tasks: dict[str, Task], warn: Warn, stage: Stage) -
     known = earlier.classes if earlier else []
     if missing := [name for name in known if name not in found]:
         raise ValueError(
-            f"{lesson.images} lacks the classes {missing} of {lesson.task!r}, and training without them would "
-            "make the task lose them. Add images of each, or learn this folder as a new task."
+            f"{lesson.images} lacks the classes {missing} of {lesson.task!r}, and training without them "
+            "would make the task lose them. Add images of each, or learn this folder as a new task."
         )
     if len(found) < 2:
         raise ValueError(
             f"{lesson.images} has only the class {next(iter(found))!r}. Add a subfolder of images to tell "
             "it from."
+        )
+    if earlier and (kept := sum(len(found[name]) for name in known)) < earlier.trained_on / 2:
+        warn(
+            f"The earlier classes of {lesson.task!r} have {kept} images here, and had {earlier.trained_on}. "
+            "They may get worse; more of their images would keep them better."
         )
     ordered = {name: found[name] for name in known} | found
     return folders.readable(ordered, warn, stage("Checking", _count(found)))

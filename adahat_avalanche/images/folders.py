@@ -25,13 +25,18 @@ def is_clutter(name: str) -> bool:
     return name.startswith(".") or name.lower() in _CLUTTER
 
 
-def files_in(folder: str | Path, above: tuple[str, ...] = ()) -> Iterator[str]:
+def files_in(folder: str | Path, warn: Warn, above: tuple[str, ...] = ()) -> Iterator[str]:
     """The files at any depth, in order. Links are followed, unless they lead back up."""
     if (here := os.path.realpath(folder)) in above:
         return
-    for name in sorted(name for name in os.listdir(folder) if not is_clutter(name)):
+    try:
+        names = sorted(name for name in os.listdir(folder) if not is_clutter(name))
+    except OSError as error:
+        warn(f"Cannot read {folder}: {error.strerror}.")
+        return
+    for name in names:
         if os.path.isdir(path := os.path.join(folder, name)):
-            yield from files_in(path, (*above, here))
+            yield from files_in(path, warn, (*above, here))
         else:
             yield path
 
@@ -57,7 +62,7 @@ def find_classes(folder: Path, warn: Warn) -> Classes:
     others = []
     for subfolder in subfolders:
         images = classes[canonical(subfolder.name)]
-        for path in files_in(subfolder, (os.path.realpath(folder),)):
+        for path in files_in(subfolder, warn, (os.path.realpath(folder),)):
             (images if is_image(path) else others).append(path)
     loose = [str(entry) for entry in entries if not entry.is_dir() and is_image(entry.name)]
     for paths, reason in ((loose, "in no class's subfolder"), (others, "without an image's extension")):

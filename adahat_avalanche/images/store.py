@@ -12,6 +12,8 @@ from adahat_avalanche.files import atomic_write
 from adahat_avalanche.images.catalog import FILE_NAME, Catalog, NewerFormatError
 
 _CATALOG, _WEIGHTS, _LOCK = "catalog.json", "weights.pt", ".lock"
+_PARTIAL = f".{FILE_NAME}.*.partial"
+_HARMLESS = (_LOCK, _PARTIAL, ".DS_Store", "._*", "Thumbs.db", "desktop.ini")
 
 
 def holds_model(folder: Path) -> bool:
@@ -26,7 +28,9 @@ def read(folder: Path) -> tuple[Catalog, bytes]:
             archive = zipfile.ZipFile(file)
             return Catalog.from_json(archive.read(_CATALOG)), archive.read(_WEIGHTS)
         except NewerFormatError:
-            raise ValueError(f"{folder} was written by a newer adahat-avalanche. Upgrade to use it.") from None
+            raise ValueError(
+                f"{folder} was written by a newer adahat-avalanche. Upgrade to use it."
+            ) from None
         except Exception as error:  # A changed byte can fail anywhere in zipfile or json.
             raise damaged(folder) from error
 
@@ -57,7 +61,7 @@ def require_vacant(folder: Path) -> None:
         raise ValueError(f"{nearest} is not a folder that can be written to. Choose another for the model.")
     if holds_model(folder):
         raise ValueError(f"Another process has just made a model in {folder}. Run this again to add to it.")
-    if nearest == folder and any(not entry.name.startswith(".") for entry in folder.iterdir()):
+    if nearest == folder and not all(any(map(entry.match, _HARMLESS)) for entry in folder.iterdir()):
         raise ValueError(f"{folder} holds other files and no model. Name a new or empty folder for it.")
 
 
@@ -89,6 +93,6 @@ def _locked(folder: Path) -> Iterator[None]:
         raise ValueError(f"Another process is changing {folder}. Run this again when it has ended.") from None
     with lock:
         # A process that was killed as it wrote has left a copy, which may hold a task to be forgotten.
-        for partial in folder.glob(f".{FILE_NAME}.*.partial"):
+        for partial in folder.glob(_PARTIAL):
             partial.unlink()
         yield

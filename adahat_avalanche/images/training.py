@@ -19,13 +19,15 @@ from adahat_avalanche.images.model import ImageModel
 from adahat_avalanche.images.reading import read_image
 from adahat_avalanche.strategies import HAT, RationedHAT
 
-BATCH_SIZE = 32
-PRE, LR, AREA = HAT, 0.01, 0.6
+_BATCH_SIZE = 32
+_LEAST_AREA = 0.8  # Of a random crop.
 _CACHED_PIXELS = 512 * 160 * 160  # A small folder's photos are decoded once, and not at every step.
 
 
 def default_steps(images: int, pretrained: bool) -> int:
-    return 30
+    """More for more images, but not in proportion: a few need many passes, and thousands need one or two."""
+    steps = min(max(round(3 * math.sqrt(images)), 30), 1000)
+    return steps if pretrained else 4 * steps
 
 
 def train(
@@ -38,8 +40,9 @@ def train(
         # They never change, so their gradients need not be computed.
         for layer in gated.plan.layers:
             gated.backbone.tensors[layer.weight].requires_grad_(False)
-    kind: Any = PRE if catalog.pretrained else partial(RationedHAT, expected_tasks=catalog.expected_tasks)
-    optimizer = torch.optim.Adam([p for p in gated.parameters() if p.requires_grad], LR)
+    kind: Any = HAT if catalog.pretrained else partial(RationedHAT, expected_tasks=catalog.expected_tasks)
+    rate = 0.01 if catalog.pretrained else 0.003
+    optimizer = torch.optim.Adam([p for p in gated.parameters() if p.requires_grad], rate)
     cosine = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     plugins = [_EvenBatches(images, steps, advance), LRSchedulerPlugin(cosine, step_granularity="iteration")]
     with warnings.catch_warnings():
@@ -47,7 +50,7 @@ def train(
         strategy = kind(
             model=gated,
             optimizer=optimizer,
-            train_mb_size=BATCH_SIZE,
+            train_mb_size=_BATCH_SIZE,
             plugins=plugins,
             evaluator=None,
             fast_data=False,
@@ -68,7 +71,7 @@ class _Images(Dataset[tuple[Tensor, int]]):
         size = model.catalog.size
         self._read = lru_cache(_CACHED_PIXELS // size**2)(partial(read_image, side=size))
         # No mirroring: left and right may be what tells the classes apart.
-        self._crop = RandomResizedCrop(size, scale=(AREA, 1))
+        self._crop = RandomResizedCrop(size, scale=(_LEAST_AREA, 1))
 
     def __len__(self) -> int:
         return len(self._paths)
@@ -101,7 +104,7 @@ class _EvenBatches(SupervisedPlugin):
         turns = _reshuffled(list(range(len(self._images.files))))
         paths = [_reshuffled(paths) for paths in self._images.files]
         for _ in range(self._steps):
-            targets = [next(turns) for _ in range(BATCH_SIZE)]
+            targets = [next(turns) for _ in range(_BATCH_SIZE)]
             x = torch.stack([self._images.augmented(next(paths[target])) for target in targets])
             yield [x, torch.tensor(targets)]
             self._advance()

@@ -1,0 +1,126 @@
+"""`adahat learn`, `predict` and `forget` as a user runs them, each a new process, on CIFAR-100 folders.
+
+python benchmarks/own_images.py [--parts tasks cost continue] [--backbone small]
+
+The folders go to a temporary directory. A task is five classes, and is scored on their 500 test images.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from statistics import fmean
+
+from avalanche.benchmarks.datasets import default_dataset_location
+from PIL import Image
+from torchvision.datasets import CIFAR100
+
+TASKS = {"first": range(5), "second": range(5, 10), "third": range(10, 15), "fourth": range(15, 20)}
+
+
+@dataclass
+class Outcome:
+    lines: list[str]
+    cpu_seconds: float
+    peak_megabytes: float
+
+
+def adahat(*arguments: object) -> Outcome:
+    command = [sys.executable, "-m", "adahat_avalanche", *map(str, arguments)]
+    with tempfile.TemporaryFile("w+") as log:
+        process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True)
+        lines = process.stdout.read().splitlines()
+        _, status, usage = os.wait4(process.pid, 0)
+        if status:
+            log.seek(0)
+            sys.exit(log.read())
+    return Outcome(lines, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
+
+
+@cache
+def cifar(train: bool) -> CIFAR100:
+    return CIFAR100(default_dataset_location("cifar100"), train, download=True)
+
+
+def write(folder: Path, classes: range, count: int, train: bool = True) -> Path:
+    """The first `count` images of each class."""
+    data = cifar(train)
+    for target in classes:
+        (subfolder := folder / data.classes[target]).mkdir(parents=True, exist_ok=True)
+        for index in [index for index, its in enumerate(data.targets) if its == target][:count]:
+            Image.fromarray(data.data[index]).save(subfolder / f"{index}.png")
+    return folder
+
+
+def accuracy(lines: list[str]) -> str:
+    """No two tasks share a class, so the right class implies the right task."""
+    rows = [line.split("\t") for line in lines]
+    return f"{100 * fmean(Path(path).parent.name == name for path, _, name, _ in rows):.1f}"
+
+
+def tasks(root: Path, options: list[str]) -> None:
+    """Learn three tasks, forget the second and learn a fourth."""
+    model = root / "model"
+    tests = {task: write(root / "test" / task, classes, 100, train=False) for task, classes in TASKS.items()}
+
+    def predict(task: str) -> list[str]:
+        return adahat("predict", model, tests[task], "--task", task).lines
+
+    def learn(task: str) -> list[str]:
+        print(*adahat("learn", model, write(root / task, TASKS[task], 100), "--task", task, *options).lines)
+        return predict(task)
+
+    just_learned = {task: learn(task) for task in ("first", "second", "third")}
+    inferred = adahat("predict", model, *map(tests.get, just_learned)).lines
+    for task, lines in just_learned.items():
+        own = [line for line in inferred if Path(line.split("\t")[0]).is_relative_to(tests[task])]
+        found = 100 * fmean(line.split("\t")[1] == task for line in own)
+        print(f"{task}: {accuracy(lines)} with --task, {accuracy(own)} without; task inferred {found:.1f}")
+    print(*adahat("forget", model, "second").lines)
+    print(f"fourth: {accuracy(learn('fourth'))} with --task")
+    if changed := [task for task in ("first", "third") if predict(task) != just_learned[task]]:
+        sys.exit(f"The predictions of {changed} have changed.")
+    print("The first and third tasks' predictions are as they were when just learned.")
+
+
+def cost(root: Path, options: list[str]) -> None:
+    """Learn from folders of three sizes, and predict the two larger."""
+    test = write(root / "test", TASKS["first"], 100, train=False)
+    for count in (5, 50, 500):
+        model, images = root / f"model-{count}", write(root / str(count), TASKS["first"], count)
+        outcomes = {"learn": adahat("learn", model, images, "--task=first", *options)}
+        if count > 5:
+            outcomes["predict"] = adahat("predict", model, images, "--task=first")
+        print(f"{5 * count} images: test accuracy {accuracy(adahat('predict', model, test).lines)}")
+        for command, outcome in outcomes.items():
+            print(f"  {command}: {outcome.cpu_seconds:.1f} CPU seconds, {outcome.peak_megabytes:.0f} MiB")
+
+
+def continued(root: Path, options: list[str]) -> None:
+    """Add two classes of 100 images to a task, of whose five classes only five images each are left."""
+    model, old, new = root / "model", TASKS["first"], range(5, 7)
+    old_test, new_test = (
+        write(root / "old", old, 100, train=False),
+        write(root / "new", new, 100, train=False),
+    )
+    adahat("learn", model, write(root / "before", old, 100), "--task=first", *options)
+    print(f"Old classes before: {accuracy(adahat('predict', model, old_test).lines)}")
+    adahat("learn", model, write(write(root / "after", old, 5), new, 100), "--task=first", "--continue")
+    lines = adahat("predict", model, old_test, new_test).lines
+    print(f"Old classes after: {accuracy(lines[:500])}; new classes: {accuracy(lines[500:])}")
+
+
+PARTS = {"tasks": tasks, "cost": cost, "continue": continued}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--backbone")
+    arguments = parser.parse_args()
+    for part in arguments.parts:
+        with tempfile.TemporaryDirectory() as directory:
+            PARTS[part](Path(directory), ["--backbone", arguments.backbone] if arguments.backbone else [])

@@ -1,0 +1,142 @@
+import shutil
+
+import pytest
+import timm
+import torch
+from safetensors.torch import save_file
+
+from adahat_avalanche import ImageModel
+
+TINY = "test_resnet.r160_in1k"
+
+
+def is_right(rows):
+    return bool(rows) and all(path.split("/")[-3:-1] == [task, name] for path, task, name, _ in rows)
+
+
+def test_predict_tells_task_and_class_and_a_tasks_lines_do_not_depend_on_who_names_it(
+    adahat, model, tmp_path
+):
+    inferred = adahat("predict", model, tmp_path / "warm", tmp_path / "cool")
+    assert len(inferred.rows) == 50
+    assert is_right(inferred.rows)
+    assert adahat("predict", model, tmp_path / "cool", "--task=cool").rows == inferred.rows[30:]
+
+
+@pytest.mark.parametrize(("kept", "other"), [("warm", "cool"), ("cool", "warm")])
+def test_an_untouched_task_keeps_its_bits(kept, other, adahat, model, tmp_path, paint):
+    def predictions():
+        return list(ImageModel.open(model).predict(sorted(tmp_path.glob("cool/*/*")), kept))
+
+    before = predictions()
+    wide = paint(tmp_path / "wide", "red", "orange", "yellow", "blue", "cyan", "apple")
+    for command in (
+        ["learn", model, wide, "--task", other, "--continue", "--steps=4"],
+        ["forget", model, other],
+        ["learn", model, wide, "--task=new", "--steps=4"],
+    ):
+        assert adahat(*command).status == 0
+        assert predictions() == before
+
+
+def test_a_continued_task_gains_a_class_and_the_old_ones_keep_their_places(adahat, model, tmp_path, paint):
+    images = paint(tmp_path / "cool", "apple", count=1)
+    assert "give --continue" in adahat("learn", model, images, "--task=cool").err
+    assert "no task 'col' to continue" in adahat("learn", model, images, "--task=col", "--continue").err
+    learned = adahat("learn", model, images, "--task=cool", "--continue", "--steps=40")
+    assert "100.0% (4 of 4)" in learned.out
+    assert "Training: 40 of 40" in learned.err
+    assert ImageModel.open(model).tasks["cool"].classes == ["blue", "cyan", "apple"]
+    assert is_right(adahat("predict", model, images, "--task=cool").rows)
+
+
+def test_continuing_without_an_old_class_is_refused_and_with_little_of_it_warns(
+    adahat, model, tmp_path, paint
+):
+    command = [
+        "learn",
+        model,
+        paint(tmp_path / "more", "apple", "blue", count=1),
+        "--task=cool",
+        "--continue",
+    ]
+    refused = adahat(*command)
+    assert refused.status == 1
+    assert "lacks the classes ['cyan']" in refused.err
+    paint(tmp_path / "more", "cyan", count=1)
+    assert "have 2 images here, and had 16" in adahat(*command, "--steps=2").err
+
+
+def test_forgetting_frees_capacity_and_leaves_no_name(adahat, model, tmp_path):
+    def free():
+        return float(adahat("show", model).out.split("Capacity left: ")[1].split("%")[0])
+
+    shutil.copy(model / "model.adahat", model / ".model.adahat.1.partial")  # As a killed writer leaves it.
+    before = free()
+    assert adahat("forget", model, "cool").status == 0
+    assert before < free() < 100
+    stored = b"".join(file.read_bytes() for file in model.iterdir())
+    assert [name for name in (b'"warm"', b'"cool"', b'"cyan"') if name in stored] == [b'"warm"']
+    assert "Its tasks are ['warm']" in adahat("forget", model, "cool").err
+
+    adahat("forget", model, "warm")
+    assert free() == 100
+    assert "no task left" in adahat("predict", model, tmp_path / "cool").err
+    adahat("learn", model, tmp_path / "cool", "--task=cool", "--steps=40")
+    assert is_right(adahat("predict", model, tmp_path / "cool").rows)
+
+
+def test_names_are_printed_as_data_and_found_in_either_spelling(adahat, model, tmp_path):
+    images = tmp_path / "cool"
+    (images / "blue").rename(images / "[bold]猫 :cat:\x1b[2J\t")
+    (images / "cyan").rename(images / "cre\u0300me")
+    assert adahat("learn", model, images, "--task=[red]cafe\u0301", "--steps=20").status == 0
+    names = {"[bold]猫 :cat:\\x1b[2J\\t", "cr\u00e8me"}
+    assert all(name in adahat("show", model).out for name in [*names, "[red]caf\u00e9"])
+    rows = adahat("predict", model, images, "--task=[red]caf\u00e9").rows
+    assert {name for _, _, name, _ in rows} == names
+    assert "--continue" in adahat("learn", model, images, "--task=[red]caf\u00e9").err
+    assert adahat("forget", model, "[red]cafe\u0301").status == 0
+
+
+def test_the_first_task_sets_the_models_settings(adahat, model, tmp_path, paint):
+    assert "first task, to 16" in adahat("learn", model, tmp_path / "cool", "--task=x", "--size=32").err
+    photos = paint(tmp_path / "photos", "red", "blue", count=1, side=200)
+    assert "shrunk to this model's 16" in adahat("learn", model, photos, "--task=x", "--steps=2").err
+
+
+def test_an_exported_task_gives_the_printed_probability(model, tmp_path):
+    opened, path = ImageModel.open(model), tmp_path / "cool/cyan/0.png"
+    (prediction,) = opened.predict([path], "cool")
+    probabilities = opened.export("cool")(opened.preprocess(path)[None]).softmax(1)
+    assert probabilities.shape == (1, 2)
+    assert probabilities[0, 1].item() == pytest.approx(prediction.probability, abs=1e-5)
+
+
+def test_a_pretrained_model_keeps_its_weights_and_needs_the_hub_once(adahat, tmp_path, paint):
+    cached = tmp_path / "hub" / f"models--timm--{TINY}"
+    (cached / "refs").mkdir(parents=True)
+    (cached / "refs/main").write_text("0" * 40)
+    (snapshot := cached / "snapshots" / ("0" * 40)).mkdir(parents=True)
+    save_file(weights := timm.create_model(TINY).state_dict(), snapshot / "model.safetensors")
+
+    model, images = tmp_path / "model", paint(tmp_path / "a", "red", "blue")
+    assert (
+        "no limit" in adahat("learn", model, images, "--task=a", f"--backbone=timm/{TINY}", "--steps=20").out
+    )
+    shutil.rmtree(cached)
+    before = adahat("predict", model, images, "--task=a").rows
+    assert is_right(before)
+    assert adahat("learn", model, images, "--task=b", "--steps=2").status == 0
+    assert adahat("forget", model, "b").status == 0
+    assert adahat("predict", model, images, "--task=a").rows == before
+    opened = ImageModel.open(model)
+    assert opened.catalog.size == 64
+    assert torch.equal(opened.gated.net.conv1[0].weight, weights["conv1.0.weight"])
+
+
+def test_a_failed_download_names_the_offline_remedy(adahat, tmp_path, paint):
+    failed = adahat("learn", tmp_path / "model", paint(tmp_path / "a", "red", "blue"), "--task=a")
+    assert failed.status == 1
+    assert "--backbone small" in failed.err.splitlines()[-1]
+    assert not (tmp_path / "model").exists()
