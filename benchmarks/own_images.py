@@ -2,11 +2,13 @@
 
 python benchmarks/own_images.py [--parts tasks cost continue] [--backbone small]
 
-The folders go to a temporary directory. A task is five classes, and is scored on their 500 test images.
+It reads CIFAR-100 from where Avalanche downloads it, and writes the folders to a temporary directory.
+A task is five classes, and is scored on their 500 test images.
 """
 
 import argparse
 import os
+import pickle
 import subprocess
 import sys
 import tempfile
@@ -14,11 +16,11 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
-from avalanche.benchmarks.datasets import default_dataset_location
 from PIL import Image
-from torchvision.datasets import CIFAR100
 
+CIFAR = Path("~/.avalanche/data/cifar100/cifar-100-python").expanduser()
 TASKS = {"first": range(5), "second": range(5, 10), "third": range(10, 15), "fourth": range(15, 20)}
 
 
@@ -42,17 +44,18 @@ def adahat(*arguments: object) -> Outcome:
 
 
 @cache
-def cifar(train: bool) -> CIFAR100:
-    return CIFAR100(default_dataset_location("cifar100"), train, download=True)
+def cifar(part: str) -> dict[str, Any]:
+    return pickle.loads((CIFAR / part).read_bytes(), encoding="latin1")
 
 
 def write(folder: Path, classes: range, count: int, train: bool = True) -> Path:
     """The first `count` images of each class."""
-    data = cifar(train)
+    data = cifar("train" if train else "test")
     for target in classes:
-        (subfolder := folder / data.classes[target]).mkdir(parents=True, exist_ok=True)
-        for index in [index for index, its in enumerate(data.targets) if its == target][:count]:
-            Image.fromarray(data.data[index]).save(subfolder / f"{index}.png")
+        (subfolder := folder / cifar("meta")["fine_label_names"][target]).mkdir(parents=True, exist_ok=True)
+        for index in [index for index, its in enumerate(data["fine_labels"]) if its == target][:count]:
+            pixels = data["data"][index].reshape(3, 32, 32).transpose(1, 2, 0)
+            Image.fromarray(pixels).save(subfolder / f"{index}.png")
     return folder
 
 

@@ -67,7 +67,10 @@ def predict(arguments: Namespace) -> int:
                 yield first
                 yield from found
 
-    for each in ImageModel.open(arguments.model).predict(paths(), arguments.task, report):
+    model = ImageModel.open(arguments.model)
+    if arguments.task is None and (few := model.catalog.outweighed_tasks()):
+        _warn(f"The tasks {few} learned from few images, and are often mistaken for others. Give --task.")
+    for each in model.predict(paths(), arguments.task, report):
         cells = each.path, each.task, each.class_name, f"{each.probability:.3f}"
         print(*map(printable, cells), sep="\t", flush=True)
     return status

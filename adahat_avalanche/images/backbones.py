@@ -24,6 +24,8 @@ def new_catalog(backbone: str, size: int | None, expected_tasks: int | None, ima
         )
     config = timm_config(backbone)
     usual = config.input_size[-1] if config.fixed_input_size else _within(_PRETRAINED_SIZES, image_side)
+    if config.fixed_input_size and size not in (None, usual):
+        raise ValueError(f"{backbone} takes images of {usual} pixels only. Leave --size out.")
     return Catalog(backbone, size or usual, list(config.mean), list(config.std), None)
 
 
@@ -50,12 +52,11 @@ def build(catalog: Catalog, download: bool) -> nn.Module:
     if not catalog.pretrained:
         return _small_network()
     config = timm_config(catalog.backbone)
-    options: dict[str, Any] = {"img_size": catalog.size} if config.fixed_input_size else {}
     if not download:
-        return timm.create_model(catalog.backbone, num_classes=2, **options)
+        return timm.create_model(catalog.backbone, num_classes=2)
     try:
         _require_within_reach(config)
-        return timm.create_model(catalog.backbone, pretrained=True, num_classes=2, **options)
+        return timm.create_model(catalog.backbone, pretrained=True, num_classes=2)
     except Exception as error:  # The hub's HTTP library has errors of its own.
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         raise ConnectionError(

@@ -1,7 +1,7 @@
 """What a model folder says about itself. Reading it needs no torch."""
 
 import json
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from adahat_avalanche.images.names import canonical
@@ -11,6 +11,7 @@ FORMAT_VERSION = 1
 SMALL = "small"
 DEFAULT_BACKBONE = "resnet18.a1_in1k"
 LEAST_SIZE, MOST_SIZE = 16, 1024
+_FEW_IMAGES = 100
 
 
 class NewerFormatError(Exception):
@@ -48,6 +49,11 @@ class Catalog:
     def pretrained(self) -> bool:
         return self.backbone != SMALL
 
+    def outweighed_tasks(self) -> list[str]:
+        """Those with so few images beside another task that inferring the task seldom finds them."""
+        most = max((task.trained_on for task in self.tasks.values()), default=0)
+        return [name for name, task in self.tasks.items() if task.trained_on < min(_FEW_IMAGES, most / 4)]
+
     def task(self, name: str) -> Task:
         if canonical(name) not in self.tasks:
             raise ValueError(f"This model has no task {name!r}. Its tasks are {list(self.tasks)}.")
@@ -66,7 +72,7 @@ class Catalog:
 
 
 def _checked(kind: Any, stored: dict[str, Any]) -> Any:
-    for each in fields(kind):
-        if not isinstance(stored[each.name], getattr(each.type, "__origin__", each.type)):
-            raise TypeError(f"{each.name} is not of type {each.type}")
+    for name, hint in kind.__annotations__.items():
+        if not isinstance(stored[name], getattr(hint, "__origin__", hint)):  # `list[str]` is a `list`.
+            raise TypeError(f"{name} is not of type {hint}")
     return kind(**stored)

@@ -59,7 +59,7 @@ def find_classes(folder: Path, warn: Warn) -> Classes:
             "classes. Name the subfolder to train on."
         )
     classes: Classes = defaultdict(list)
-    others = []
+    others: list[str] = []
     for subfolder in subfolders:
         images = classes[canonical(subfolder.name)]
         for path in files_in(subfolder, warn, (os.path.realpath(folder),)):

@@ -7,8 +7,6 @@ from safetensors.torch import save_file
 
 from adahat_avalanche import ImageModel
 
-TINY = "test_resnet.r160_in1k"
-
 
 def is_right(rows):
     return bool(rows) and all(path.split("/")[-3:-1] == [task, name] for path, task, name, _ in rows)
@@ -105,6 +103,13 @@ def test_the_first_task_sets_the_models_settings(adahat, model, tmp_path, paint)
     assert "shrunk to this model's 16" in adahat("learn", model, photos, "--task=x", "--steps=2").err
 
 
+def test_inferring_the_task_warns_of_one_with_far_fewer_images(adahat, model, tmp_path, paint):
+    images = paint(tmp_path / "few", "red", "apple", count=1)
+    adahat("learn", model, images, "--task=few", "--steps=2")
+    assert "['few'] learned from few images" in adahat("predict", model, images).err
+    assert adahat("predict", model, images, "--task=few").err == ""
+
+
 def test_an_exported_task_gives_the_printed_probability(model, tmp_path):
     opened, path = ImageModel.open(model), tmp_path / "cool/cyan/0.png"
     (prediction,) = opened.predict([path], "cool")
@@ -113,16 +118,18 @@ def test_an_exported_task_gives_the_printed_probability(model, tmp_path):
     assert probabilities[0, 1].item() == pytest.approx(prediction.probability, abs=1e-5)
 
 
-def test_a_pretrained_model_keeps_its_weights_and_needs_the_hub_once(adahat, tmp_path, paint):
-    cached = tmp_path / "hub" / f"models--timm--{TINY}"
+@pytest.mark.parametrize(("backbone", "size"), [("test_resnet.r160_in1k", 64), ("test_vit.r160_in1k", 160)])
+def test_a_pretrained_model_keeps_its_weights_and_needs_the_hub_once(backbone, size, adahat, tmp_path, paint):
+    cached = tmp_path / "hub" / f"models--timm--{backbone}"
     (cached / "refs").mkdir(parents=True)
     (cached / "refs/main").write_text("0" * 40)
     (snapshot := cached / "snapshots" / ("0" * 40)).mkdir(parents=True)
-    save_file(weights := timm.create_model(TINY).state_dict(), snapshot / "model.safetensors")
+    save_file(weights := timm.create_model(backbone).state_dict(), snapshot / "model.safetensors")
 
     model, images = tmp_path / "model", paint(tmp_path / "a", "red", "blue")
     assert (
-        "no limit" in adahat("learn", model, images, "--task=a", f"--backbone=timm/{TINY}", "--steps=20").out
+        "no limit"
+        in adahat("learn", model, images, "--task=a", f"--backbone=timm/{backbone}", "--steps=20").out
     )
     shutil.rmtree(cached)
     before = adahat("predict", model, images, "--task=a").rows
@@ -131,8 +138,9 @@ def test_a_pretrained_model_keeps_its_weights_and_needs_the_hub_once(adahat, tmp
     assert adahat("forget", model, "b").status == 0
     assert adahat("predict", model, images, "--task=a").rows == before
     opened = ImageModel.open(model)
-    assert opened.catalog.size == 64
-    assert torch.equal(opened.gated.net.conv1[0].weight, weights["conv1.0.weight"])
+    assert opened.catalog.size == size
+    kernels = {name: kernel for name, kernel in opened.gated.net.named_parameters() if kernel.ndim == 4}
+    assert {torch.equal(kernel, weights[name]) for name, kernel in kernels.items()} == {True}
 
 
 def test_a_failed_download_names_the_offline_remedy(adahat, tmp_path, paint):
