@@ -31,8 +31,8 @@ from adahat_avalanche.plugins import update_scaling
 
 RESULTS = Path(__file__).parent / "results" / "rationing"
 SEEDS = range(3)
-HELD_OUT = {"tasks": 50, "validation": 0.1}
-GRIDS = {"hat": ("sparsity", [0.3, 1.0, 3.0, 10.0]), "adahat": ("alpha", [1e-7, 2e-7, 5e-7])}
+HELD_OUT = {"tasks": 30, "validation": 0.1}
+GRIDS = {"hat": ("sparsity", [1.0, 3.0, 10.0]), "adahat": ("alpha", [1e-7, 2e-7, 5e-7])}
 # Hidden widths with a 20th and a 50th of the paper's MLP's 233,124 shared weights, or just under.
 SMALL_MLPS = {20: [(14, 44), (13, 100)], 50: [(5, 120), (5, 20, 28)]}
 
@@ -84,15 +84,14 @@ def separate(hidden: tuple[int, ...], **settings: Any) -> Result:
 
 
 def rivals() -> None:
-    """Each rival's setting is chosen for 20 tasks and for 50, on held-out data with seed 0."""
+    """Each rival's setting is chosen on held-out data with seed 0."""
     for method, (name, values) in GRIDS.items():
         tried = {value: mnist(method, **HELD_OUT, **{name: value}) for value in values}
-        for tasks, shown in [(20, [20]), (50, [30, 50])]:
-            scores = {value: round(accuracy(run, tasks), 2) for value, run in tried.items()}
-            best = max(scores, key=scores.__getitem__)
-            runs = [mnist(method, tasks=tasks, seed=seed, **{name: best}) for seed in SEEDS]
-            for count in shown:
-                row(f"{method}, {name}={best}, of {scores}", runs, count)
+        scores = {value: round(accuracy(run, 30), 2) for value, run in tried.items()}
+        best = max(scores, key=scores.__getitem__)
+        runs = [mnist(method, tasks=50, seed=seed, **{name: best}) for seed in SEEDS]
+        for tasks in (20, 30, 50):
+            row(f"{method}, {name}={best}, of {scores}", runs, tasks)
     for tasks, shapes in SMALL_MLPS.items():
         best = max(shapes, key=lambda hidden: accuracy(separate(hidden, tasks=5, validation=0.1), 5))
         row(f"separate networks {best}", [separate(best, tasks=tasks, seed=seed) for seed in SEEDS], tasks)

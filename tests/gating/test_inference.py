@@ -135,6 +135,18 @@ def test_a_pretrained_network_tells_tasks_apart_by_its_features():
     assert strategy.model.infer_task(unseen).tolist() == [0, 1]
 
 
+def test_a_task_of_few_examples_is_recognised_beside_one_of_many():
+    def examples(task, count):
+        return torch.randn(count, 200) + 0.12 * (2 * task - 1)
+
+    strategy = inferring(net=nn.Sequential(nn.Linear(200, 32), nn.Linear(32, 2)), train_mb_size=100)
+    tasks = [(examples(task, count), torch.ones(count, dtype=int)) for task, count in enumerate([800, 24])]
+    strategy.train(unlabelled(tasks).train_stream)
+    assert (
+        min((strategy.model.infer_task(examples(task, 500)) == task).float().mean() for task in (0, 1)) > 0.6
+    )
+
+
 def test_token_ids_are_told_apart_by_the_tasks_logits():
     y = torch.arange(96) % 2
     tasks = [(torch.randint(5, (96, 6)) + 5 * y[:, None] + 10 * task, y) for task in range(2)]
