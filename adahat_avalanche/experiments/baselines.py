@@ -19,6 +19,7 @@ from adahat_avalanche.experiments.baseline_plugins import (
     SharedMAS,
     SharedSI,
 )
+from adahat_avalanche.experiments.merging import Merge, MergeAdapters
 from adahat_avalanche.experiments.settings import Settings
 from adahat_avalanche.precision import MixedPrecision
 
@@ -90,6 +91,14 @@ def mas(*, mas_lambda: float = 0.01, **kwargs: Any) -> Baseline:
 def replay(*, mem_size: int = 200, **kwargs: Any) -> Baseline:
     require_between("mem_size", mem_size, 1, math.inf)
     return Baseline(plugins=[FastReplay(int(mem_size))], **kwargs)
+
+
+def merging(*, lora_rank: int | None = None, plugins: Sequence[Any] = (), **kwargs: Any) -> Baseline:
+    if lora_rank is not None and not (type(lora_rank) is int and lora_rank >= 1):
+        raise ValueError(
+            f"lora_rank must be a whole number, 1 or more, or none for full weights, not {lora_rank!r}."
+        )
+    return Baseline(plugins=[Merge() if lora_rank is None else MergeAdapters(lora_rank), *plugins], **kwargs)
 
 
 def _require_positive(name: str, value: float) -> None:

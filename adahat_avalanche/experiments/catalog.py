@@ -28,6 +28,7 @@ BASELINES = {
     "si": f"{_BASELINES}:si",
     "mas": f"{_BASELINES}:mas",
     "replay": f"{_BASELINES}:replay",
+    "merging": f"{_BASELINES}:merging",
     "finetuning": f"{_BASELINES}:finetuning",
     "freezing": f"{_BASELINES}:freezing",
 }
