@@ -1,14 +1,15 @@
-"""HAT on a pretrained ResNet-18, beside a linear probe and a fine-tuned copy for each task.
+"""HAT on a pretrained ResNet-18, beside a linear probe, a fine-tuned copy for each task and model merging.
 
-python benchmarks/pretrained.py [--validation] [--methods probe hat copies]
+python benchmarks/pretrained.py [--validation] [--methods probe hat copies merging lora]
 
-Five CIFAR-100 tasks of five classes, enlarged to 64 × 64. HAT and the copies train alike, with Adam at a
+Five CIFAR-100 tasks of five classes, enlarged to 64 × 64. All but the probe train alike, with Adam at a
 rate that falls along a cosine.
 """
 
 import argparse
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import timm
@@ -21,9 +22,12 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
 from adahat_avalanche import HAT, batches
+from adahat_avalanche.experiments.baselines import merging
+from adahat_avalanche.experiments.networks import MultiHeadNetwork
 
 Data = tuple[Tensor, Tensor]
-EPOCHS, BATCH_SIZE, SIDE = 5, 64, 64
+BATCH_SIZE, SIDE, LORA_RANK = 64, 64, 8
+HAT_LR = 1e-2
 
 
 def resnet(classes: int) -> nn.Module:
@@ -54,7 +58,7 @@ def accuracy(model: Callable[[Tensor], Tensor], data: Data) -> float:
     return (outputs(model, data[0]).argmax(1) == data[1]).float().mean().item()
 
 
-def probe(tasks: list[tuple[Data, Data]], lr: float) -> list[float]:
+def probe(tasks: list[tuple[Data, Data]], **unused: Any) -> list[float]:
     """Logistic regression to convergence on the frozen features, with a cross-validated penalty."""
     backbone = resnet(0).eval()
     scores = []
@@ -64,13 +68,21 @@ def probe(tasks: list[tuple[Data, Data]], lr: float) -> list[float]:
     return scores
 
 
-def trained(kind: Any, tasks: list[tuple[Data, Data]], lr: float, **settings: Any) -> nn.Module:
-    net = resnet(5)
-    optimizer = torch.optim.Adam(net.parameters(), lr, fused=True)
+def trained(
+    kind: Any, net: nn.Module, tasks: list[tuple[Data, Data]], lr: float, epochs: int, **settings: Any
+) -> nn.Module:
+    groups: list[dict[str, Any]] = [{"params": net.parameters()}]
+    if isinstance(net, MultiHeadNetwork):
+        # Merging keeps a head whole and dilutes the rest, so the head must not lean on a fast backbone.
+        groups = [
+            {"params": net.backbone.parameters()},
+            {"params": net.classifier.parameters(), "lr": HAT_LR},
+        ]
+    optimizer = torch.optim.Adam(groups, lr, fused=True)
     cosine = torch.optim.lr_scheduler.CosineAnnealingLR(
-        optimizer, EPOCHS * (len(tasks[0][0][1]) // BATCH_SIZE)
+        optimizer, epochs * (len(tasks[0][0][1]) // BATCH_SIZE)
     )
-    settings |= {"train_mb_size": BATCH_SIZE, "train_epochs": EPOCHS, "evaluator": None}
+    settings |= {"train_mb_size": BATCH_SIZE, "train_epochs": epochs, "evaluator": None}
     plugins = [LRSchedulerPlugin(cosine, step_granularity="iteration")]
     strategy = kind(model=net, optimizer=optimizer, plugins=plugins, **settings)
     train, test = zip(*tasks, strict=True)
@@ -78,30 +90,47 @@ def trained(kind: Any, tasks: list[tuple[Data, Data]], lr: float, **settings: An
     return strategy.model.eval()
 
 
-def hat(tasks: list[tuple[Data, Data]], lr: float) -> list[float]:
-    model = trained(HAT, tasks, lr, pretrained=True)
+def task_accuracies(model: nn.Module, tasks: list[tuple[Data, Data]]) -> list[float]:
     return [accuracy(lambda x, task=task: model(x, task), test) for task, (_, test) in enumerate(tasks)]
 
 
-def copies(tasks: list[tuple[Data, Data]], lr: float) -> list[float]:
-    return [accuracy(trained(Naive, [task], lr), task[1]) for task in tasks]
+def hat(tasks: list[tuple[Data, Data]], **training: Any) -> list[float]:
+    return task_accuracies(trained(HAT, resnet(5), tasks, pretrained=True, **training), tasks)
 
 
-METHODS = {"probe": (probe, 0.0), "hat": (hat, 1e-2), "copies": (copies, 1e-3)}
+def copies(tasks: list[tuple[Data, Data]], **training: Any) -> list[float]:
+    return [accuracy(trained(Naive, resnet(5), [task], **training), task[1]) for task in tasks]
+
+
+def merged(tasks: list[tuple[Data, Data]], **training: Any) -> list[float]:
+    net = MultiHeadNetwork(resnet(5).to(memory_format=torch.channels_last))  # Which convolves faster.
+    return task_accuracies(trained(merging, net, tasks, criterion=nn.CrossEntropyLoss(), **training), tasks)
+
+
+METHODS = {
+    "probe": (probe, 0.0),
+    "hat": (hat, HAT_LR),
+    "copies": (copies, 1e-3),
+    "merging": (merged, 1e-3),
+    "lora": (partial(merged, lora_rank=LORA_RANK), 1e-2),
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--tasks", type=int, default=5)
+    parser.add_argument("--epochs", type=int, default=5)
+    parser.add_argument("--bf16", action="store_true", help="train under autocast; not for the copies")
     parser.add_argument("--lr", type=float, nargs="+", help="try these rates instead of the chosen ones")
     parser.add_argument("--validation", action="store_true", help="score on a fifth of the training data")
     arguments = parser.parse_args()
     warnings.filterwarnings("ignore", "No loggers specified")
     tasks = load_tasks(arguments.tasks, arguments.validation)
+    precision = {"precision": "bf16"} if arguments.bf16 else {}
     for name in arguments.methods:
         method, chosen = METHODS[name]
         for lr in arguments.lr or [chosen]:
             torch.manual_seed(0)
-            scores = method(tasks, lr)
+            scores = method(tasks, lr=lr, epochs=arguments.epochs, **precision)
             cells = [f"{100 * score:.1f}" for score in [*scores, sum(scores) / len(scores)]]
             print(f"| {name} | {lr or '':} |", " | ".join(cells), "|", flush=True)
