@@ -24,7 +24,7 @@ GRIDS = {
     "lwf": ("lwf_lambda", [1, 30, 1000]),
     "replay": ("mem_size", [200]),
 }
-SHORT_CIFAR = {"scenario": "class", "epochs": 2, "precision": "bf16"}
+SHORT_CIFAR = {"scenario": "class", "epochs": 1, "precision": "bf16"}
 
 
 class Trained:

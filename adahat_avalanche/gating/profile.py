@@ -10,6 +10,7 @@ MOST_DIRECTIONS = 32
 _SIDE, _LENGTH = 14, 1024  # What an image's sides, and a flat input, are pooled down to.
 _VARIANCE_FLOOR = 0.1  # Of the mean variance, so that a pixel that never varied cannot decide alone.
 _FOLDS, _HELD, _MOST_GAP = 4, 256, 2.0  # Folds are held out in turn, until that many examples have been.
+_ALLOWED_SHARE = 1 / 3
 _DOUBT_WEIGHT, _DOUBT_LIMIT = 0.2, 3.0
 DOUBT_SPAN = 2 * _DOUBT_WEIGHT * _DOUBT_LIMIT
 """The most by which two tasks' doubts can differ."""
@@ -50,8 +51,8 @@ class Profile(nn.Module):
     def fit(cls, views: Tensor, labels: Tensor, top_logits: Tensor, most_bytes: float) -> "Profile":
         """From a sample's `pooled` views. It has as many directions as `most_bytes` allow."""
         profile = cls._fit(views, labels, top_logits, most_bytes)
-        # A density from few examples fits new ones worse than the true one would, by as much as it fits its
-        # own better. Without this allowance, a small task loses its inputs to a large one.
+        # A density from few examples fits new ones worse than the true one would, and its own better. Without
+        # an allowance of part of that gap, a small task loses its inputs to a large one.
         folds = torch.arange(len(views), device=views.device) % _FOLDS
         gaps = []
         for held in (folds == fold for fold in range(min(_FOLDS, math.ceil(_FOLDS * _HELD / len(views))))):
@@ -59,7 +60,7 @@ class Profile(nn.Module):
                 without = cls._fit(views[~held], labels[~held], top_logits, most_bytes)
                 gaps.append(without.surprise(views[held]) - profile.surprise(views[held]))
         if gaps:
-            profile.allowance = torch.cat(gaps).mean().clamp(0, _MOST_GAP) / 2
+            profile.allowance = torch.cat(gaps).mean().clamp(0, _MOST_GAP) * _ALLOWED_SHARE
         return profile
 
     @classmethod

@@ -8,6 +8,7 @@ from avalanche.benchmarks.utils import AvalancheDataset
 from avalanche.evaluation.metrics import accuracy_metrics, loss_metrics
 from avalanche.training.plugins import EarlyStoppingPlugin, EvaluationPlugin
 from scenes import PROBE, benchmark_of, blobs, build, copied_state, normed_mlp, same_state
+from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -136,15 +137,22 @@ def test_a_pretrained_network_tells_tasks_apart_by_its_features():
 
 
 def test_a_task_of_few_examples_is_recognised_beside_one_of_many():
-    def examples(task, count):
-        return torch.randn(count, 200) + 0.12 * (2 * task - 1)
+    x, y = map(torch.tensor, load_digits(return_X_y=True))
+    many, few = ((x[chosen].float() / 16, y[chosen]) for chosen in (y < 8, y >= 8))
+    strategy = inferring(net=nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 2)), train_mb_size=64)
+    strategy.train(unlabelled([many, (few[0][::25], few[1][::25])]).train_stream)
+    right = [(strategy.model.infer_task(x) == task).float().mean() for task, (x, _) in enumerate([many, few])]
+    assert min(right) > 0.7
 
-    strategy = inferring(net=nn.Sequential(nn.Linear(200, 32), nn.Linear(32, 2)), train_mb_size=100)
-    tasks = [(examples(task, count), torch.ones(count, dtype=int)) for task, count in enumerate([800, 24])]
-    strategy.train(unlabelled(tasks).train_stream)
-    assert (
-        min((strategy.model.infer_task(examples(task, 500)) == task).float().mean() for task in (0, 1)) > 0.6
+
+def test_inputs_that_hardly_ever_vary_are_no_trouble():
+    x = torch.zeros(64, 512)
+    x[:, ::10] = (torch.randn(64, 52) - 1).relu()
+    strategy = inferring(net=nn.Sequential(nn.Linear(512, 8), nn.ReLU(), nn.Linear(8, 2)))
+    strategy.train(
+        unlabelled([(inputs, torch.arange(64) % 2) for inputs in (x, torch.ones_like(x))]).train_stream
     )
+    assert strategy.model.infer_task(torch.stack([x[0], torch.ones(512)])).tolist() == [0, 1]
 
 
 def test_token_ids_are_told_apart_by_the_tasks_logits():
