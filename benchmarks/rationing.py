@@ -1,6 +1,6 @@
 """RationedHAT beside its rivals, and without each of its parts.
 
-    python benchmarks/rationing.py mnist rivals ablation cifar cifar-short
+    python benchmarks/rationing.py mnist rivals ablation cifar
 
 Runs are stored in benchmarks/results/rationing and reused. A method that does not know the number of tasks
 has its figures for fewer tasks read from a longer run.
@@ -18,7 +18,6 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from cropped_resnet import CROPPED_CIFAR100
 from torch import nn
 from torchvision.models.resnet import BasicBlock, ResNet
 
@@ -31,7 +30,7 @@ from adahat_avalanche.plugins import update_scaling
 
 RESULTS = Path(__file__).parent / "results" / "rationing"
 SEEDS = range(3)
-HELD_OUT = {"tasks": 30, "validation": 0.1}
+HELD_OUT = {"tasks": 20, "validation": 0.1}
 GRIDS = {"hat": ("sparsity", [1.0, 3.0, 10.0]), "adahat": ("alpha", [1e-7, 2e-7, 5e-7])}
 # Hidden widths with a 20th and a 50th of the paper's MLP's 233,124 shared weights, or just under.
 SMALL_MLPS = {20: [(14, 44), (13, 100)], 50: [(5, 120), (5, 20, 28)]}
@@ -87,14 +86,15 @@ def rivals() -> None:
     """Each rival's setting is chosen on held-out data with seed 0."""
     for method, (name, values) in GRIDS.items():
         tried = {value: mnist(method, **HELD_OUT, **{name: value}) for value in values}
-        scores = {value: round(accuracy(run, 30), 2) for value, run in tried.items()}
+        scores = {value: round(accuracy(run, 20), 2) for value, run in tried.items()}
         best = max(scores, key=scores.__getitem__)
-        runs = [mnist(method, tasks=50, seed=seed, **{name: best}) for seed in SEEDS]
-        for tasks in (20, 30, 50):
-            row(f"{method}, {name}={best}, of {scores}", runs, tasks)
+        runs = [mnist(method, tasks=30 if seed else 50, seed=seed, **{name: best}) for seed in SEEDS]
+        for tasks, seeds in [(20, runs), (30, runs), (50, runs[:1])]:
+            row(f"{method}, {name}={best}, of {scores}", seeds, tasks)
+    # Separate networks do not affect each other, so ten tasks stand for any number.
     for tasks, shapes in SMALL_MLPS.items():
-        best = max(shapes, key=lambda hidden: accuracy(separate(hidden, tasks=5, validation=0.1), 5))
-        row(f"separate networks {best}", [separate(best, tasks=tasks, seed=seed) for seed in SEEDS], tasks)
+        best = max(shapes, key=lambda hidden: accuracy(separate(hidden, tasks=3, validation=0.1), 3))
+        row(f"separate networks {best}", [separate(best, tasks=10, seed=seed) for seed in SEEDS], tasks)
 
 
 def without_each_part() -> Iterator[tuple[str, AbstractContextManager[Any]]]:
@@ -136,20 +136,11 @@ def on_cifar() -> None:
     row("separate networks", [result(small, "independent", "separate", precision="bf16")], 20)
 
 
-def on_cifar_briefly() -> None:
-    """At 5 epochs, as in the reproduction's table and its study of alpha."""
-    short = partial(result, CROPPED_CIFAR100, epochs=5, precision="bf16")
-    row("RationedHAT", [short("rationed-hat", expected_tasks=20)], 20)
-    for sparsity in (1.0,):
-        row(f"hat, sparsity={sparsity}", [short("hat", sparsity=sparsity)], 20)
-
-
 STUDIES: dict[str, Callable[[], None]] = {
     "mnist": on_mnist,
     "rivals": rivals,
     "ablation": ablation,
     "cifar": on_cifar,
-    "cifar-short": on_cifar_briefly,
 }
 
 if __name__ == "__main__":

@@ -74,10 +74,8 @@ def row(name: str, scores: list[list[float]]) -> None:
 
 
 def permuted() -> None:
-    settings = {"scenario": "domain", "tasks": 10}
-    scores = [[Trained(PERMUTED_MNIST, m, seed=seed, **settings).scores() for m in OURS] for seed in range(3)]
-    for method, *by_seed in zip(OURS, *scores, strict=True):
-        row(method, by_seed)
+    for method in OURS:
+        row(method, [Trained(PERMUTED_MNIST, method, scenario="domain", tasks=10).scores()])
 
 
 def split_mnist() -> None:

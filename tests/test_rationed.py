@@ -125,6 +125,15 @@ def test_plasticity_changes_nothing_until_the_network_is_full():
     assert bits(logits(strategy, 0)) != before
 
 
+def test_a_layer_outside_the_optimizer_and_a_padding_row_are_not_drawn_afresh():
+    net = nn.Sequential(nn.EmbeddingBag(9, 16, padding_idx=0), nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 2))
+    left_out = bits(net[1].weight)
+    strategy = rationed(net, torch.optim.Adam([net[0].weight, *net[3].parameters()]))
+    strategy.train(benchmark_of([(torch.randint(9, (16, 5)), torch.arange(16) % 2)]).train_stream)
+    assert bits(net[1].weight) == left_out
+    assert not net[0].weight[0].any()
+
+
 def test_pretrained_and_frozen_weights_are_never_drawn_afresh():
     pretrained, frozen = mlp(), mlp()
     frozen[0].requires_grad_(False)

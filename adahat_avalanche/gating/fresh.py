@@ -21,10 +21,12 @@ def redraw(
     for layer in plan.layers:
         weight = weights[layer.weight]
         open_share = 1.0 if layer.gate is None else float(gates[layer.gate].float().mean())
-        if weight.requires_grad and chosen[layer.weight].any():
+        if layer.weight in chosen and chosen[layer.weight].any():
             fresh = torch.randn_like(weight) / math.sqrt(max(1, _inputs(layer) * open_share))
+            if layer.is_table:
+                fresh *= weight != 0  # A padding row gets no gradient, and must stay 0.
             torch.where(chosen[layer.weight], fresh, weight, out=weight)
-        if layer.bias is not None and weights[layer.bias].requires_grad:
+        if layer.bias is not None and layer.bias in chosen:
             weights[layer.bias].masked_fill_(chosen[layer.bias], 0)
 
 

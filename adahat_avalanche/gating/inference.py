@@ -18,6 +18,8 @@ _BRIEF_SHARE = 0.004  # Of the shared weights' bytes: what a profile may take th
 
 def fit_profile(model: "GatedModel", task: int, sample: Iterable[Sequence[Tensor]], brief: bool) -> Profile:
     """The task's profile, from batches of its inputs and classes."""
+    for earlier in list(model.profiles.values())[:1]:  # A fuller density would win every input.
+        brief = bool(earlier.brief)
     views: list[Tensor] = []
     labels, top_logits = [], []
     with _predicting(model):
@@ -35,8 +37,8 @@ def fit_profile(model: "GatedModel", task: int, sample: Iterable[Sequence[Tensor
 def infer_task(model: "GatedModel", x: Tensor) -> Tensor:
     if unknown := [task for task in model.tasks if str(task) not in model.profiles]:
         raise ValueError(
-            f"Tasks {unknown} have no statistics to be recognised by: they were interrupted, or saved by "
-            "version 0.1. Train them once more, or give the task label."
+            f"Tasks {unknown} have no statistics to be recognised by: they were interrupted, saved by "
+            "version 0.1, or warned of. Give `profile_task` batches of their data, or give the task label."
         )
     if not model.profiles:
         raise ValueError("This model has learned no task yet, so there is none to infer. Train it first.")
@@ -73,7 +75,8 @@ def _common_view(model: "GatedModel", x: Tensor) -> Tensor:
     if "" in model.pretrained:
         return model.backbone.features(x.clone(), model.origin.tensors() | model.pretrained_weights.tensors())
     # Token ids have no density. A constant leaves the choice to the tasks' logits.
-    return x if x.is_floating_point() else x.new_zeros(len(x), 1)
+    ids = not x.is_floating_point() and any(layer.is_table for layer in model.plan.layers)
+    return x.new_zeros(len(x), 1) if ids else x
 
 
 def _top_logits(model: "GatedModel", x: Tensor, task: int) -> Tensor:

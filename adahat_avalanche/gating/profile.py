@@ -18,7 +18,7 @@ DOUBT_SPAN = 2 * _DOUBT_WEIGHT * _DOUBT_LIMIT
 
 def pooled(x: Tensor, like: Tensor | None = None) -> Tensor:
     """A batch with three dimensions an example, averaged down to a small size or to that of `like`."""
-    boxes = x.float().reshape(len(x), -1, *[1] * (x.ndim < 3), *x.shape[1:][-2:])
+    boxes = x.float().nan_to_num(0, 0, 0).reshape(len(x), -1, *[1] * (x.ndim < 3), *x.shape[1:][-2:])
     limit = _LENGTH if x.ndim < 3 else _SIDE
     depth, height, width = (min(side, limit) for side in boxes.shape[1:]) if like is None else like.shape
     return adaptive_avg_pool3d(boxes, (depth, height, width))
@@ -34,6 +34,7 @@ def _axes(centred: Tensor) -> tuple[Tensor, Tensor]:
 class Profile(nn.Module):
     """One Gaussian for each class along the task's main directions, and one for all classes off them."""
 
+    brief: Tensor  # Whether its size was limited.
     mean: Tensor
     spread: Tensor
     directions: Tensor
@@ -81,6 +82,7 @@ class Profile(nn.Module):
         off = ((z - along @ directions.T).square().sum() / examples / (size - rank)).clamp(min=1e-3)
         return cls(
             {
+                "brief": torch.tensor(most_bytes < math.inf, device=views.device),
                 "mean": mean,
                 "spread": spread,
                 "directions": directions @ turn,

@@ -1,6 +1,7 @@
 """Which units a new task may open: all that are in use, and its share of the free ones."""
 
 import math
+from dataclasses import dataclass
 from itertools import pairwise, takewhile
 
 import torch
@@ -14,7 +15,13 @@ HORIZON = 16
 _LEAST_UNITS = 8  # Fewer carry too little of a task, and it is better that later tasks go without.
 
 
-def ration(plan: Plan, used: Tensor, finished: int, expected: int | None) -> Tensor:
+@dataclass(frozen=True)
+class Ration:
+    units: Tensor
+    trained: list[str]  # The shared weights that the task will train. Only those are drawn afresh.
+
+
+def rationed_units(plan: Plan, used: Tensor, finished: int, expected: int | None) -> Tensor:
     """One flag for each gated unit, given those that `finished` tasks have `used`."""
     tasks_left = HORIZON if expected is None else max(1, expected - finished)
     # A layer's weights are rationed once its inputs are, so the gate after a wider one can be shared whole.

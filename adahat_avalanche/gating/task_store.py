@@ -25,6 +25,7 @@ from adahat_avalanche.gating.pretrained import (
     pretrained_flags,
     submodule_names,
 )
+from adahat_avalanche.gating.ration import Ration
 from adahat_avalanche.gating.settled import Settled
 from adahat_avalanche.gating.substitution import device_of
 from adahat_avalanche.gating.task_state import Copies, TaskState
@@ -138,7 +139,7 @@ class TaskStore(nn.Module):
         return summative_attention(torch.stack(rows)), summative_attention(torch.stack(units))
 
     @torch.no_grad()
-    def begin_task(self, task: int, classes: Iterable[int], ration: Tensor | None = None) -> None:
+    def begin_task(self, task: int, classes: Iterable[int], ration: Ration | None = None) -> None:
         """Make `task` the one in training: a new one, or one that returns and trains on.
 
         A new task with a `ration` may use those units only, and learns a tuning too.
@@ -175,11 +176,12 @@ class TaskStore(nn.Module):
         if state.tuning is not None:
             self.ration, self.tuning = state.units, nn.Parameter(state.tuning.clone())
 
-    def _open(self, ration: Tensor) -> None:
-        self.embedding.copy_(torch.where(ration, OPEN_EMBEDDING, -EMBEDDING_LIMIT))
-        self._hold_ration(ration)
+    def _open(self, ration: Ration) -> None:
+        self.embedding.copy_(torch.where(ration.units, OPEN_EMBEDDING, -EMBEDDING_LIMIT))
+        self._hold_ration(ration.units)
         counts = self.plan.per_weight(*self.usage(), importance)
-        redraw(self.plan, self.backbone.tensors, {name: count == 0 for name, count in counts}, ration)
+        free = {name: count == 0 for name, count in counts if name in ration.trained}
+        redraw(self.plan, self.backbone.tensors, free, ration.units)
 
     def _hold_ration(self, ration: Tensor | None) -> None:
         self.ration = ration
@@ -256,7 +258,7 @@ class TaskStore(nn.Module):
         self.step_gates = None
         heads = self.backbone.heads
         heads.train_only(self.active_task)
-        known = {*self.tasks, self.active_task} - {None}
+        known = {task for task in (*self.tasks, self.active_task) if task is not None}
         self.known_train_tasks_labels = heads.known_train_tasks_labels = known
         self.max_class_label = max(heads.least_width, *heads.widths().values())
 

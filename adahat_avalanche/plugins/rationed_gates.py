@@ -3,10 +3,10 @@
 import math
 from numbers import Integral
 
-from torch import Tensor
+from torch.optim import Optimizer
 
 from adahat_avalanche.arguments import require_between
-from adahat_avalanche.gating.ration import ration
+from adahat_avalanche.gating.ration import Ration, rationed_units
 from adahat_avalanche.plugins.task_gates import TaskGatesPlugin
 
 
@@ -21,6 +21,9 @@ class RationedGatesPlugin(TaskGatesPlugin):
             require_between("expected_tasks", expected_tasks, 1, math.inf)
         self.expected_tasks = expected_tasks
 
-    def _ration(self) -> Tensor:
-        _, units = self.model.usage()
-        return ration(self.model.plan, units > 0, len(self.model.tasks), self.expected_tasks)
+    def _ration(self, optimizer: Optimizer) -> Ration:
+        model = self.model
+        _, counts = model.usage()
+        units = rationed_units(model.plan, counts > 0, len(model.tasks), self.expected_tasks)
+        held = {p for group in optimizer.param_groups for p in group["params"] if p.requires_grad}
+        return Ration(units, [name for name, tensor in model.backbone.tensors.items() if tensor in held])

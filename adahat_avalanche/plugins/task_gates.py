@@ -1,6 +1,7 @@
 """Take a gated model through each task: begin, anneal, finish."""
 
 import math
+import warnings
 from typing import Any
 
 from avalanche.distributed import DistributedHelper
@@ -10,6 +11,7 @@ from torch.optim import Optimizer
 from adahat_avalanche.arguments import require_between
 from adahat_avalanche.equations import EMBEDDING_LIMIT, annealed_scale, gradient_compensation
 from adahat_avalanche.gating import GatedModel
+from adahat_avalanche.gating.ration import Ration
 from adahat_avalanche.plugins import task_labels
 from adahat_avalanche.plugins.optimizers import enrol_task, head_group, prefer_fused
 from adahat_avalanche.plugins.step_hooks import StepHooks
@@ -56,7 +58,12 @@ class TaskGatesPlugin(StepHooks):
             raise ValueError("This experience has no examples to train on. Leave it out of the stream.")
         model = self._gated_model(strategy)
         if self.infers_tasks:
-            task = max(model.tasks, default=-1) + 1 if model.active_task is None else model.active_task
+            task_labels.require_evaluable(experience.dataset)
+            task = max(model.known_train_tasks_labels, default=-1) + 1
+            if model.active_task is not None and (
+                self._dataset is None or self._dataset is experience.dataset
+            ):
+                task = model.active_task  # It was interrupted, and goes on.
         else:
             task = task_labels.task_to_train(experience)
             if not model.tasks:
@@ -78,12 +85,14 @@ class TaskGatesPlugin(StepHooks):
         if model.active_task not in (None, task):
             self._finish(strategy)  # It was interrupted, and keeps what it had learned.
         self._dataset, self._profiled = strategy.experience.dataset, False
-        model.begin_task(task, task_labels.classes_in(strategy.adapted_dataset), self._ration())
+        model.begin_task(
+            task, task_labels.classes_in(strategy.adapted_dataset), self._ration(strategy.optimizer)
+        )
         self._head = enrol_task(strategy.optimizer, model, self._head_group, retired)
         prefer_fused(strategy.optimizer)
         strategy.optimized_param_id = None  # Avalanche's record of the heads that were just replaced.
 
-    def _ration(self) -> Tensor | None:
+    def _ration(self, optimizer: Optimizer) -> Ration | None:
         """The units that a new task may use, if not all."""
         return None
 
@@ -139,11 +148,20 @@ class TaskGatesPlugin(StepHooks):
 
     def _profile(self, strategy: Any, task: int) -> None:
         self._profiled = True
-        if self._dataset is not None:
+        if self._dataset is None:
+            return
+        try:
             with preserved_randomness(), self.model.constant_weights():
                 batch_size = max(strategy.train_mb_size, strategy.eval_mb_size, _EXAMPLES)
                 sample = task_labels.sample_batches(self._dataset, _PROFILED_EXAMPLES, batch_size)
                 self.model.profile_task(task, sample, brief=not self.infers_tasks)
+        except Exception as error:
+            if self.infers_tasks:
+                raise
+            # Training with labels needs no evaluation transform on the training set, so it goes on.
+            warnings.warn(
+                f"infer_task will not know task {task}: its data failed with {error!r}.", stacklevel=2
+            )
 
     def before_eval(self, strategy: Any, **kwargs: Any) -> None:
         self._random_state = random_state()  # Even a loader that does not shuffle draws a seed.

@@ -64,3 +64,14 @@ def sample_batches(dataset: Any, count: int, batch_size: int) -> Iterable[list[T
         chosen = torch.randperm(len(dataset), generator=torch.Generator().manual_seed(0))[:count]
         dataset = dataset.subset(chosen.tolist())
     return batches(dataset.eval(), batch_size)
+
+
+def require_evaluable(dataset: Any) -> None:
+    try:
+        with preserved_randomness():
+            next(iter(sample_batches(dataset, 16, 16)))
+    except Exception as error:
+        raise ValueError(
+            f"infer_tasks takes a task's statistics from `dataset.eval()`, which gives no batch ({error}). "
+            "Give the training set an evaluation transform that yields tensors of one size."
+        ) from error

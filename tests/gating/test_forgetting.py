@@ -42,7 +42,7 @@ def test_every_weight_that_it_alone_used_is_drawn_afresh():
     used, before = [weights_used(model, task) for task in range(3)], model.net[2].weight.clone()
     masks = [[mask.tolist() for mask in model.masks(task).values()] for task in (0, 2)]
     shared = torch.stack([torch.tensor(rows).outer(torch.tensor(columns)) for columns, rows in masks]).any(0)
-    model.forget(1)
+    model.requires_grad_(False).forget(1)
     assert (used[1] & ~shared).any()
     assert torch.equal(model.net[2].weight != before, ~shared)
 

@@ -4,10 +4,10 @@ import pytest
 import torch
 from avalanche.benchmarks import benchmark_with_validation_stream, tensors_benchmark
 from avalanche.benchmarks.scenarios.dataset_scenario import benchmark_from_datasets
-from avalanche.benchmarks.utils import AvalancheDataset
+from avalanche.benchmarks.utils import AvalancheDataset, _make_taskaware_classification_dataset
 from avalanche.evaluation.metrics import accuracy_metrics, loss_metrics
 from avalanche.training.plugins import EarlyStoppingPlugin, EvaluationPlugin
-from scenes import PROBE, benchmark_of, blobs, build, copied_state, normed_mlp, same_state
+from scenes import PROBE, benchmark_of, blobs, build, copied_state, normed_mlp, on, same_state
 from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import TensorDataset
@@ -153,6 +153,58 @@ def test_inputs_that_hardly_ever_vary_are_no_trouble():
         unlabelled([(inputs, torch.arange(64) % 2) for inputs in (x, torch.ones_like(x))]).train_stream
     )
     assert strategy.model.infer_task(torch.stack([x[0], torch.ones(512)])).tolist() == [0, 1]
+
+
+def test_integer_images_are_told_apart_as_floats_are():
+    class Floats(nn.Module):
+        def forward(self, x):
+            return x.float() / 16
+
+    x, y = map(torch.tensor, load_digits(return_X_y=True))
+    tasks = [(x[y // 2 == pair].byte(), y[y // 2 == pair]) for pair in range(5)]
+    net = nn.Sequential(Floats(), nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 2))
+    strategy = inferring(net=net, train_mb_size=128)
+    strategy.train(unlabelled(tasks).train_stream)
+    assert (strategy.model.infer_task(x.byte()) == y // 2).float().mean() > 0.9
+
+
+def test_statistics_keep_the_size_of_the_first_tasks():
+    labelled = build()
+    labelled.train(benchmark_of(NEW_CLASSES).train_stream[0])
+    size = labelled.model.summary().profile_bytes
+    inferring(net=labelled.model).train(unlabelled(NEW_CLASSES).train_stream[2])
+    assert labelled.model.summary().profile_bytes == size
+
+
+@pytest.mark.parametrize(("following", "tasks"), [(0, [0]), (1, [0, 1])])
+def test_an_interrupted_task_goes_on_with_its_own_experience_only(following, tasks):
+    def interrupt(strategy):
+        strategy.plugins.remove(plugin)
+        raise KeyboardInterrupt
+
+    plugin, stream = on("after_training_epoch", interrupt), unlabelled(NEW_CLASSES).train_stream
+    strategy = inferring(plugins=[plugin])
+    with pytest.raises(KeyboardInterrupt):
+        strategy.train(stream[0])
+    strategy.train(stream[following])
+    assert strategy.model.tasks == tasks
+
+
+def test_a_training_set_that_cannot_be_evaluated_stops_only_a_strategy_that_infers():
+    def unusable(x):
+        raise TypeError("no evaluation here")
+
+    groups = {"train": (None, None), "eval": (unusable, None)}
+    dataset = _make_taskaware_classification_dataset(
+        TensorDataset(*blobs(0)), transform_groups=groups, task_labels=0
+    )
+    (experience,) = benchmark_from_datasets(train=[dataset]).train_stream
+    labelled = build()
+    with pytest.warns(UserWarning, match="infer_task will not know task 0"):
+        labelled.train(experience)
+    assert labelled.model.tasks == [0]
+    with pytest.raises(ValueError, match="evaluation transform"):
+        inferring().train(experience)
 
 
 def test_token_ids_are_told_apart_by_the_tasks_logits():

@@ -54,7 +54,7 @@ def test_the_summary_and_the_capacity_follow_from_the_masks():
     used = [first * 12, first * second]
     summary = model.summary()
     assert [layer.in_use for layer in summary.layers] == pytest.approx([used[0] / 384, used[1] / 768])
-    gates, head, statistics = 5 * (32 + 24), 4 * 3 * 25, 4 * (2 * 12 + 4)
+    gates, head, statistics = 5 * (32 + 24), 4 * 3 * 25, 4 * (2 * 12 + 4) + 1
     assert f"Each task: {gates + head + statistics} bytes" in str(summary)
     strategy.train(benchmark_of().train_stream[1])
     assert strategy.scaling.capacity() == pytest.approx(1 - (sum(used) + first + second) / 1208)
