@@ -16,7 +16,6 @@ from adahat_avalanche import checkpoints
 from adahat_avalanche.arguments import require_between
 from adahat_avalanche.callbacks import LeanCallbacks
 from adahat_avalanche.gating import GatedModel
-from adahat_avalanche.gating.linear_kernel import quick_kernel
 from adahat_avalanche.plugins.fast_data import FastDataPlugin
 from adahat_avalanche.plugins.gradient_scaling import GradientScalingPlugin
 from adahat_avalanche.plugins.mask_regularization import MaskRegularizationPlugin
@@ -156,7 +155,7 @@ class GatedStrategy(MixedPrecision, LeanCallbacks):
         elif not self.is_training:
             self._gates.profile_as_it_stands(self)
             task = "infer"
-        with quick_kernel(self.model.backbone.large_linears):
+        with self.model.backbone.quick_kernels():
             return self.model(self.mb_x, task)
 
     def criterion(self) -> Tensor:

@@ -1,13 +1,16 @@
 """A network bound to its plan: the forward pass under a task's gates."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import torch
 from avalanche.models import DynamicModule
 from torch import Tensor, nn
 
+from adahat_avalanche.gating.centre_tap import centre_tap_forwards
 from adahat_avalanche.gating.heads import TaskHeads
-from adahat_avalanche.gating.linear_kernel import large_linears
+from adahat_avalanche.gating.linear_kernel import large_linear_forwards
 from adahat_avalanche.gating.live_rows import live_rows, masked
 from adahat_avalanche.gating.plan import Layer, Plan
 from adahat_avalanche.gating.pretrained import pretrained_norms
@@ -31,7 +34,20 @@ class Backbone:
                 module._auto_adapt = False  # Avalanche would add heads whenever it evaluates.
         self.tensors = Slots(net, without=self.heads)
         self.pretrained_norms = pretrained_norms(net, pretrained)
-        self.large_linears = large_linears(self.tensors.modules)
+        self.quick_forwards = large_linear_forwards(self.tensors.modules) | centre_tap_forwards(
+            self.tensors.modules
+        )
+
+    @contextmanager
+    def quick_kernels(self) -> Iterator[None]:
+        """Within the block, some layers do the same arithmetic in a quicker way."""
+        try:
+            for layer, forward in self.quick_forwards.items():
+                vars(layer)["forward"] = forward
+            yield
+        finally:
+            for layer in self.quick_forwards:
+                vars(layer).pop("forward", None)
 
     def own_tensors(self) -> dict[str, Tensor]:
         """The network's tensors that belong to the task in training."""

@@ -4,8 +4,7 @@ PyTorch multiplies fp32 matrices with Intel's MKL, which leaves AVX-512 unused t
 already uses for convolutions, is up to twice as fast.
 """
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 from typing import Any
 
@@ -63,18 +62,8 @@ def _forward(layer: nn.Linear, input: Tensor) -> Tensor:
     return nn.Linear.forward(layer, input)
 
 
-def large_linears(modules: Iterable[nn.Module]) -> list[nn.Linear]:
-    """The layers that gain from `quick_kernel` on this machine."""
+def large_linear_forwards(modules: Iterable[nn.Module]) -> dict[nn.Module, Callable[[Tensor], Tensor]]:
+    """A quicker `forward` for each layer that gains from one on this machine."""
     plain = [m for m in modules if type(m) is nn.Linear and "forward" not in vars(m)]
-    return [m for m in plain if m.in_features * m.out_features >= _LEAST_WEIGHTS and _mkl_is_slow()]
-
-
-@contextmanager
-def quick_kernel(layers: list[nn.Linear]) -> Iterator[None]:
-    try:
-        for layer in layers:
-            vars(layer)["forward"] = partial(_forward, layer)
-        yield
-    finally:
-        for layer in layers:
-            vars(layer).pop("forward", None)
+    large = [m for m in plain if m.in_features * m.out_features >= _LEAST_WEIGHTS and _mkl_is_slow()]
+    return {layer: partial(_forward, layer) for layer in large}

@@ -26,13 +26,15 @@ def result(method="hat", accuracy=((0.9,), (0.9, 0.8)), **settings):
     return Result(settings, accuracy=[list(row) for row in accuracy])
 
 
-def test_a_version_1_file_is_read_and_written_back_unchanged(tmp_path):
+def test_a_version_1_file_is_read_whole_and_gains_only_its_scenario(tmp_path):
     (tmp_path / "result.json").write_text(VERSION_1)
     stored = Result.load(tmp_path)
     assert stored.finished
     assert stored.cumulative_masks()["gate"].tolist() == [[True, False, False], [True, False, True]]
     stored.save(tmp_path / "copy")
-    assert (tmp_path / "copy" / "result.json").read_text() == VERSION_1
+    assert (tmp_path / "copy" / "result.json").read_text() == VERSION_1.replace(
+        "2},", '2, "scenario": "task"},'
+    )
 
 
 def test_a_field_from_a_later_release_is_passed_over(tmp_path):

@@ -3,6 +3,7 @@
 import copy
 import subprocess
 import sys
+from functools import partial
 from itertools import pairwise
 
 import pytest
@@ -14,8 +15,8 @@ from torchvision.models.resnet import BasicBlock
 
 from adahat_avalanche import GatedModel, UnsupportedNetworkError
 from adahat_avalanche.experiments.networks import paper_mlp
+from adahat_avalanche.gating import linear_kernel
 from adahat_avalanche.gating.export import export_task
-from adahat_avalanche.gating.linear_kernel import quick_kernel
 from benchmarks.zoo import ZOO, Recurrent
 
 ONES = torch.ones(16)
@@ -123,8 +124,8 @@ def test_a_task_can_be_exported_while_another_trains():
 
 def test_the_kernel_of_evaluation_stays_out_of_the_export(trained):
     model = copy.deepcopy(trained)
-    model.backbone.large_linears = [model.net[3]]
-    with quick_kernel(model.backbone.large_linears):
+    model.backbone.quick_forwards = {model.net[3]: partial(linear_kernel._forward, model.net[3])}
+    with model.backbone.quick_kernels():
         assert "mkldnn" not in model.export(0).code
 
 
