@@ -1,6 +1,6 @@
 """Train a padded convolution on a single pixel as the linear layer that it is there.
 
-An ImageNet network ends on such maps when its images are small. All taps but the centre then multiply padding,
+An ImageNet network ends on such maps when its images are small. Every other tap then multiplies padding,
 which on ResNet-18 at 32 × 32 is a quarter of the step.
 """
 
