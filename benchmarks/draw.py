@@ -36,7 +36,12 @@ def main() -> None:
     save("capacity", "Capacity over 50 tasks", lambda ax: ada.plot_capacity(compared, ax))
     save("ablation", "AdaHAT without each of its parts", lambda ax: ada.plot_average_accuracy(ablated, ax))
     save("alpha", "AdaHAT's alpha, 20 tasks", lambda ax: ada.plot_sweep(alpha, "alpha", ax))
-    for folder in sorted(RESULTS.iterdir()):
+    cifar = ada.load_results(RESULTS / "cifar-alpha")
+    save("cifar-alpha", "AdaHAT's alpha on Split CIFAR-100", lambda ax: ada.plot_sweep(cifar, "alpha", ax))
+    rationed = ada.load_results(RESULTS / "rationing" / "permuted-mnist" / "rationed-hat,tasks=50")
+    rationed += [run for run in long if run.method in ("adahat", "hat", "lwf", "ewc", "finetuning")]
+    save("rationed", "Permuted MNIST, 50 tasks", lambda ax: ada.plot_average_accuracy(rationed, ax))
+    for folder in sorted([*RESULTS.glob("mnist-*"), *RESULTS.glob("cifar-*")]):
         print(f"{folder.name}\n\n{markdown_table(ada.load_results(folder))}")
 
 

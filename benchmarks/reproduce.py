@@ -48,6 +48,9 @@ EXPERIMENTS = {
     ],
     "mnist-alpha": [Part(MNIST, ["adahat"], 2, {"alpha": [1e-7, 2e-7, 5e-7, 1e-6, 2e-6, 5e-6, 1e-5]})],
     "mnist-untuned": [Part(MNIST, ["ewc", "lwf"], 1, {"ewc_lambda": 5000, "lwf_lambda": 0.1})],
+    "mnist-coupled": [
+        Part(MNIST, ["finetuning", "ewc"], 1, {"decoupled": False, "clip_norm": 0, "ewc_lambda": 5000})
+    ],
     "cifar-table": [Part(CIFAR, FAMILY + BASELINES, 1, {"epochs": 5}, references=True)],
     "cifar-alpha": [Part(CIFAR, ["adahat"], 1, {"epochs": 5, "alpha": [1e-9, 1e-8, 1e-7, 1e-6]})],
     "cifar-20-epochs": [Part(CIFAR, ["adahat", "hat"], 1)],
