@@ -27,6 +27,7 @@ from .experiments.results import load_results as load_results
 from .experiments.runs import run as run
 from .experiments.sweeps import RunsFailedError as RunsFailedError
 from .experiments.sweeps import compare as compare
+from .gated_strategy import GatedStrategy as GatedStrategy
 from .gating import GatedModel as GatedModel
 from .gating import UnsupportedNetworkError as UnsupportedNetworkError
 from .images.model import ImageModel as ImageModel
@@ -53,7 +54,6 @@ from .strategies import HAT as HAT
 from .strategies import AdaHAT as AdaHAT
 from .strategies import AdaHATNoReg as AdaHATNoReg
 from .strategies import AdaHATNoSum as AdaHATNoSum
-from .strategies import GatedStrategy as GatedStrategy
 from .strategies import HATConst1 as HATConst1
 from .strategies import HATConstAlpha as HATConstAlpha
 from .strategies import HATRandom as HATRandom

@@ -19,7 +19,7 @@ from adahat_avalanche.experiments.catalog import BASELINES, BENCHMARKS, METHODS,
 from adahat_avalanche.experiments.scenarios import with_one_head, without_task_labels
 from adahat_avalanche.experiments.settings import DEFAULTS, Settings, changed, describe
 from adahat_avalanche.experiments.training import StrategyBuilder, reseed
-from adahat_avalanche.strategies import GatedStrategy
+from adahat_avalanche.gated_strategy import GatedStrategy
 
 Network = Callable[[], nn.Module]
 

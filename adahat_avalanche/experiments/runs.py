@@ -24,7 +24,7 @@ from adahat_avalanche.experiments.references import independent_accuracy, joint_
 from adahat_avalanche.experiments.results import FILE_NAME, Result
 from adahat_avalanche.experiments.settings import DEFAULTS, Settings, describe
 from adahat_avalanche.experiments.training import Learner, StrategyBuilder, cpu_threads, repeatable
-from adahat_avalanche.strategies import GatedStrategy
+from adahat_avalanche.gated_strategy import GatedStrategy
 
 # Called after each step with the task, the steps made in it, and the steps planned for it.
 Progress = Callable[[int, int, int], None]

@@ -15,9 +15,9 @@ from torch import nn
 
 from adahat_avalanche.experiments.networks import with_task_heads
 from adahat_avalanche.experiments.settings import Settings
+from adahat_avalanche.gated_strategy import GatedStrategy
 from adahat_avalanche.plugins.fast_data import FastDataPlugin
 from adahat_avalanche.randomness import preserved_randomness
-from adahat_avalanche.strategies import GatedStrategy
 
 StrategyBuilder = Callable[..., SupervisedTemplate]
 
