@@ -31,7 +31,7 @@ from adahat_avalanche.plugins import update_scaling
 RESULTS = Path(__file__).parent / "results" / "rationing"
 SEEDS = range(3)
 HELD_OUT = {"tasks": 20, "validation": 0.1}
-GRIDS = {"hat": ("sparsity", [1.0, 3.0, 10.0]), "adahat": ("alpha", [1e-7, 2e-7, 5e-7])}
+GRIDS = {"hat": ("sparsity", [1.0, 3.0, 10.0, 30.0]), "adahat": ("alpha", [1e-7, 2e-7, 5e-7])}
 # Hidden widths with a 20th and a 50th of the paper's MLP's 233,124 shared weights, or just under.
 SMALL_MLPS = {20: [(14, 44), (13, 100)], 50: [(5, 120), (5, 20, 28)]}
 
