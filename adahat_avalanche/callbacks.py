@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from avalanche.core import SupervisedPlugin
-from avalanche.evaluation import PluginMetric
+from avalanche.evaluation import GenericPluginMetric, PluginMetric
 from avalanche.logging import BaseLogger
 from avalanche.training.plugins import EvaluationPlugin
 from avalanche.training.templates import SupervisedTemplate
@@ -14,7 +14,10 @@ def _listens(listener: Any, event: str) -> bool:
     method = getattr(listener, event, None)
     if type(listener) is EvaluationPlugin and event not in vars(listener):
         return any(_listens(part, event) for part in [*listener.metrics, *listener.loggers])
-    does_nothing = [getattr(base, event, None) for base in (SupervisedPlugin, PluginMetric, BaseLogger)]
+    silent = [SupervisedPlugin, PluginMetric, BaseLogger]
+    if getattr(listener, "_reset_at", "iteration") != "iteration" and event.startswith("before"):
+        silent.append(GenericPluginMetric)  # All that it does before a batch is to reset.
+    does_nothing = [getattr(base, event, None) for base in silent]
     return method is not None and getattr(method, "__func__", method) not in does_nothing
 
 
@@ -45,11 +48,15 @@ class LeanCallbacks(SupervisedTemplate):
         self._surveyed = None
         super().eval_epoch(**kwargs)
 
+    _before_training_iteration = _trigger("before_training_iteration")
     _before_forward = _trigger("before_forward")
     _after_forward = _trigger("after_forward")
     _before_backward = _trigger("before_backward")
     _after_backward = _trigger("after_backward")
     _before_update = _trigger("before_update")
     _after_update = _trigger("after_update")
+    _after_training_iteration = _trigger("after_training_iteration")
+    _before_eval_iteration = _trigger("before_eval_iteration")
     _before_eval_forward = _trigger("before_eval_forward")
     _after_eval_forward = _trigger("after_eval_forward")
+    _after_eval_iteration = _trigger("after_eval_iteration")

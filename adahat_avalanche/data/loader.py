@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -14,13 +15,21 @@ from avalanche.benchmarks.utils.data_loader import (
     TaskBalancedDataLoader,
 )
 from torch import Tensor
-from torch.utils.data import ConcatDataset, DataLoader, default_collate
+from torch.utils.data import (
+    BatchSampler,
+    ConcatDataset,
+    DataLoader,
+    RandomSampler,
+    SequentialSampler,
+    default_collate,
+)
 
 from adahat_avalanche.data.labels import merged
 from adahat_avalanche.data.nesting import Unrecognised, grouped
 from adahat_avalanche.data.parts import parts_of
 
 _log = logging.getLogger(__name__)
+_READ_AHEAD = 800_000  # Input values. More would fall out of the processor's cache.
 
 
 def batches(dataset: Any, batch_size: int, shuffle: bool = False) -> "FastLoader | DataLoader[Any]":
@@ -66,8 +75,12 @@ class FastLoader:
             return
         # A DataLoader draws a seed for its workers. Drawing it too keeps a seeded run's numbers the same.
         torch.empty((), dtype=torch.int64).random_(generator=getattr(self.stock, "generator", None))
-        for positions in _batch_sampler(self.stock):
-            yield reader.read(np.fromiter(positions, np.int64))
+        sampler = _batch_sampler(self.stock)
+        at_once, waiting = _batches_at_once(sampler, reader), iter(sampler)
+        while group := [list(positions) for positions in islice(waiting, at_once)]:
+            columns, sizes = reader.read(np.fromiter(chain(*group), np.int64)), list(map(len, group))
+            # This kind of split gives tensors that may be edited in place, as a stock batch may.
+            yield from map(list, zip(*(c.unsafe_split_with_sizes(sizes) for c in columns), strict=True))
 
     def __getattr__(self, name: str) -> Any:
         """Show the stock loader's settings to plugins that look for them."""
@@ -150,6 +163,15 @@ def _dataset_of(stock: Any) -> Any:
     if collate is not default_collate:
         raise Unrecognised("The data set has its own collate_fn.")
     return dataset
+
+
+def _batches_at_once(sampler: Any, reader: _BatchReader) -> int:
+    """Several small batches are read together, unless that would change the order of random draws."""
+    plain = type(sampler) is BatchSampler and type(sampler.sampler) in (RandomSampler, SequentialSampler)
+    if not plain or any(part.is_random for part in reader.parts):
+        return 1
+    values = max(part.source[0].numel() for part in reader.parts)
+    return max(1, _READ_AHEAD // max(1, values * sampler.batch_size))
 
 
 def _batch_sampler(stock: Any) -> Any:

@@ -21,7 +21,7 @@ from torchvision.datasets import CIFAR10, MNIST
 
 from adahat_avalanche.data.labels import labels_at
 from adahat_avalanche.data.nesting import Unrecognised, reads_like, shares
-from adahat_avalanche.data.transforms import Step, batch_steps, then, to_unit_range
+from adahat_avalanche.data.transforms import RandomStep, Step, batch_steps, then, to_unit_range
 
 
 @dataclass
@@ -36,6 +36,10 @@ class Part:
 
     def __post_init__(self) -> None:
         self.slots = np.arange(len(self.rows))
+
+    @property
+    def is_random(self) -> bool:
+        return any(isinstance(step, RandomStep) for step in self.steps)
 
     def inputs(self, rows: np.ndarray) -> Tensor:
         batch = self.source.index_select(0, torch.from_numpy(rows))

@@ -23,6 +23,10 @@ from adahat_avalanche.data.nesting import Unrecognised
 Step = Callable[[Tensor], Tensor]
 
 
+class RandomStep(partial[Tensor]):
+    """A step that draws from the global generator."""
+
+
 def batch_steps(transform: Any) -> list[Step]:
     """The steps that do to a batch what `transform` does to each example."""
     if transform is None:
@@ -82,7 +86,7 @@ def _random_crop(transform: transforms.RandomCrop) -> Step:
         top, left = (torch.randint(choices, (len(images),)) for choices in windows.shape[-4:-2])
         return windows[torch.arange(len(images)), ..., top, left, :, :]
 
-    return crop
+    return RandomStep(crop)
 
 
 def _random_flip(transform: Any, dim: int) -> Step:
@@ -91,7 +95,7 @@ def _random_flip(transform: Any, dim: int) -> Step:
         images[chosen] = images[chosen].flip(dim)
         return images
 
-    return flip
+    return RandomStep(flip)
 
 
 def _remap_labels(transform: partial[Any]) -> Step:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from avalanche.benchmarks import CLScenario
-from avalanche.benchmarks.classic import PermutedMNIST, SplitCIFAR100, SplitMNIST
+from avalanche.benchmarks.classic import SplitCIFAR100, SplitMNIST
 from avalanche.benchmarks.datasets import default_dataset_location
 from avalanche.benchmarks.datasets.external_datasets.cifar import get_cifar100_dataset
 from avalanche.benchmarks.datasets.external_datasets.mnist import get_mnist_dataset
@@ -18,6 +18,7 @@ from sklearn.model_selection import train_test_split
 from torch import nn
 
 from adahat_avalanche.experiments.networks import paper_mlp, paper_resnet
+from adahat_avalanche.experiments.permuted_mnist import permuted_mnist
 from adahat_avalanche.experiments.settings import Settings
 
 
@@ -60,11 +61,6 @@ def permuted_digits(n_tasks: int, seed: int = 0) -> CLScenario:
         return [(torch.tensor(x.take(p, axis=1)).view(-1, 1, 8, 8), torch.tensor(y)) for p in permutations]
 
     return tensors_benchmark(stream(x_train, y_train), stream(x_test, y_test), task_labels=range(n_tasks))
-
-
-@lru_cache(maxsize=1)  # Avalanche takes a second a task, so a worker's runs on one seed share the result.
-def _permuted_mnist(n_tasks: int, seed: int) -> CLScenario:
-    return PermutedMNIST(n_tasks, return_task_id=True, seed=seed)
 
 
 def _split_mnist(n_tasks: int, seed: int) -> CLScenario:
@@ -141,7 +137,7 @@ PERMUTED_DIGITS = Benchmark(
 
 PERMUTED_MNIST = Benchmark(
     "permuted-mnist",
-    _permuted_mnist,
+    permuted_mnist,
     partial(paper_mlp, 28 * 28),
     settings={"tasks": 20, "epochs": 2, "batch_size": 128},
     tuned={

@@ -1,6 +1,6 @@
 """A network bound to its plan: the forward pass under a task's gates."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
@@ -8,13 +8,12 @@ import torch
 from avalanche.models import DynamicModule
 from torch import Tensor, nn
 
-from adahat_avalanche.gating.centre_tap import centre_tap_forwards
 from adahat_avalanche.gating.heads import TaskHeads
-from adahat_avalanche.gating.linear_kernel import large_linear_forwards
 from adahat_avalanche.gating.live_rows import live_rows, masked
 from adahat_avalanche.gating.plan import Layer, Plan
 from adahat_avalanche.gating.pretrained import pretrained_norms
-from adahat_avalanche.gating.substitution import Slots, call
+from adahat_avalanche.gating.quick_layers import QuickLayers
+from adahat_avalanche.gating.substitution import Forwards, Slots, call, forwarding
 from adahat_avalanche.gating.task_state import TaskState
 from adahat_avalanche.gating.tuning import gained, shifted, tuned
 
@@ -34,20 +33,20 @@ class Backbone:
                 module._auto_adapt = False  # Avalanche would add heads whenever it evaluates.
         self.tensors = Slots(net, without=self.heads)
         self.pretrained_norms = pretrained_norms(net, pretrained)
-        self.quick_forwards = large_linear_forwards(self.tensors.modules) | centre_tap_forwards(
-            self.tensors.modules
-        )
+        weighted = [layer for layer in plan.layers if f"{layer.name}.weight" == layer.weight]
+        self._modules = {layer.weight: net.get_submodule(layer.name) for layer in weighted}
+        self.quick_layers = QuickLayers(self._modules)
+        self.quick = False
 
     @contextmanager
     def quick_kernels(self) -> Iterator[None]:
         """Within the block, some layers do the same arithmetic in a quicker way."""
+        outer = self.quick
         try:
-            for layer, forward in self.quick_forwards.items():
-                vars(layer)["forward"] = forward
+            self.quick = True
             yield
         finally:
-            for layer in self.quick_forwards:
-                vars(layer).pop("forward", None)
+            self.quick = outer
 
     def own_tensors(self) -> dict[str, Tensor]:
         """The network's tensors that belong to the task in training."""
@@ -58,31 +57,41 @@ class Backbone:
         for name, tensor in tensors.items():
             self.tensors[name].copy_(tensor)
 
-    def run_gated(self, x: Tensor, task: int, units: Tensor, tuning: Tensor | None) -> Tensor:
+    def run_gated(
+        self, x: Tensor, task: int, units: Tensor, tuning: Tensor | None, narrowed: Forwards
+    ) -> Tensor:
         """The task in training: soft or binary gates multiply the columns of the weights that read them."""
         gates = self.plan.by_gate(gained(units, tuning))
-        weights, hooks = shifted(self.plan, self.tensors, tuning), []
-        try:
-            for layer in self.plan.layers:
-                if layer.gate is not None and layer.gate_input:
-                    hook = partial(_gate_input, layer, gates[layer.gate])
-                    hooks.append(self.net.get_submodule(layer.name).register_forward_pre_hook(hook))
-                elif layer.gate is not None:
-                    weights[layer.weight] = self.tensors[layer.weight] * layer.on_columns(gates[layer.gate])
-            with self.tensors.evaluating(self.pretrained_norms):
-                return self._run(x, task, weights, gates)
-        finally:
-            for handle in hooks:
-                handle.remove()
+        weights, forwards = shifted(self.plan, self.tensors, tuning), self._quick_forwards(narrowed)
+        for layer in self.plan.layers:
+            if layer.gate is not None and layer.gate_input:
+                module = self._modules[layer.weight]
+                forward = forwards.get(module) or module.forward
+                forwards[module] = partial(_on_gated_input, forward, layer, gates[layer.gate])
+            elif layer.gate is not None:
+                weights[layer.weight] = self.tensors[layer.weight] * layer.on_columns(gates[layer.gate])
+        with self.tensors.evaluating(self.pretrained_norms):
+            return self._run(x, task, weights, gates, forwards)
 
     def weights_of(self, state: TaskState) -> tuple[dict[str, Tensor], Tensor]:
         """Every tensor that a finished task runs on, and its gates. Nothing else can reach its logits."""
         shared = tuned(self.plan, masked(self.plan, self.tensors, state.rows, state.units), state.tuning)
         return shared | state.own.tensors(), gained(state.units, state.tuning)
 
-    def run_finished(self, x: Tensor, task: int, weights: dict[str, Tensor], units: Tensor) -> Tensor:
+    def narrowed(self, rows: Tensor, units: Tensor, free: dict[str, Tensor] | None = None) -> Forwards:
+        """Quick kernels for a task with these rows and units: a finished one, or one that trains `free`."""
+        return self.quick_layers.narrowed(dict(self.plan.per_weight(rows, units, torch.logical_and)), free)
+
+    def run_finished(
+        self,
+        x: Tensor,
+        task: int,
+        weights: dict[str, Tensor],
+        units: Tensor,
+        narrowed: Forwards | None = None,
+    ) -> Tensor:
         with self.tensors.evaluating():  # Replayed examples must not move its running statistics.
-            return self._run(x, task, weights, self.plan.by_gate(units))
+            return self._run(x, task, weights, self.plan.by_gate(units), self._quick_forwards(narrowed or {}))
 
     def features(self, x: Tensor, weights: dict[str, Tensor]) -> Tensor:
         """What the head reads when every gate is open."""
@@ -92,23 +101,30 @@ class Backbone:
             self.run_finished(x, 0, weights, every_unit)
         return read[0].reshape(len(x), -1, self.heads.in_features).mean(1)
 
-    def find_rows(self, x: Tensor, task: int, units: Tensor, tuning: Tensor | None) -> Tensor:
+    def find_rows(
+        self, x: Tensor, task: int, units: Tensor, tuning: Tensor | None, among: Tensor | None = None
+    ) -> Tensor:
         def run(x: Tensor, weights: dict[str, Tensor]) -> Tensor:
             return self.run_finished(
                 x.clone(), task, tuned(self.plan, weights, tuning), gained(units, tuning)
             )
 
         with torch.autocast(x.device.type, enabled=False):
-            return live_rows(self.plan, self.tensors, units, x, run)
+            return live_rows(self.plan, self.tensors, units, among, x, run)
 
-    def _run(self, x: Tensor, task: int, weights: dict[str, Tensor], gates: dict[str, Tensor]) -> Tensor:
+    def _quick_forwards(self, narrowed: Forwards) -> Forwards:
+        return self.quick_layers.whole | narrowed if self.quick else {}
+
+    def _run(
+        self, x: Tensor, task: int, weights: dict[str, Tensor], gates: dict[str, Tensor], forwards: Forwards
+    ) -> Tensor:
         try:
             self.heads.request.append((task, gates.get(self.plan.head_gate or "")))
-            with self.tensors.holding(weights):
+            with self.tensors.holding(weights), forwarding(forwards):
                 return self.heads.masked(call(self.net, x, task), task)
         finally:
             self.heads.request.clear()
 
 
-def _gate_input(layer: Layer, gate: Tensor, module: nn.Module, args: tuple[Tensor]) -> Tensor:
-    return args[0] * layer.on_input(gate, args[0])
+def _on_gated_input(forward: Callable[..., Tensor], layer: Layer, gate: Tensor, input: Tensor) -> Tensor:
+    return forward(input * layer.on_input(gate, input))

@@ -4,29 +4,22 @@ An ImageNet network ends on such maps when its images are small. Every other tap
 which on ResNet-18 at 32 × 32 is a quarter of the step.
 """
 
-from collections.abc import Callable, Iterable
-from functools import partial
-
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
 
-def centre_tap_forwards(modules: Iterable[nn.Module]) -> dict[nn.Module, Callable[[Tensor], Tensor]]:
-    return {m: partial(_forward, m) for m in modules if type(m) is nn.Conv2d and _is_plain_3x3(m)}
+def has_centre_tap(layer: nn.Conv2d) -> bool:
+    shape = layer.kernel_size, layer.padding, layer.dilation, layer.padding_mode
+    return shape == ((3, 3), (1, 1), (1, 1), "zeros")
 
 
-def _is_plain_3x3(layer: nn.Conv2d) -> bool:
-    shape = layer.kernel_size, layer.padding, layer.dilation, layer.groups, layer.padding_mode
-    return shape == ((3, 3), (1, 1), (1, 1), 1, "zeros") and "forward" not in vars(layer)
-
-
-def _forward(layer: nn.Conv2d, input: Tensor) -> Tensor:
-    if input.shape[-2:] != (1, 1) or not torch.is_grad_enabled():
-        return nn.Conv2d.forward(layer, input)
-    weight = layer.weight
-    if not weight.is_contiguous():  # Channels last. Indexed in that order, its gradient needs no reordering.
-        weight = weight.permute(0, 2, 3, 1).flatten(1, 2).select(1, 4)
+def convolve(layer: nn.Conv2d, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """What an ungrouped `layer` would give with this weight and bias."""
+    if x.shape[-2:] != (1, 1) or not torch.is_grad_enabled() or not has_centre_tap(layer):
+        return layer._conv_forward(x, weight, bias)
+    if weight.stride(1) == 1:  # Channels last. Indexed in that order, its gradient needs no reordering.
+        centre = weight.permute(0, 2, 3, 1).flatten(1, 2).select(1, 4)
     else:
-        weight = weight.flatten(2).select(2, 4)
-    return linear(input.flatten(-3), weight, layer.bias)[..., None, None]
+        centre = weight.flatten(2).select(2, 4)
+    return linear(x.flatten(-3), centre, bias)[..., None, None]

@@ -8,6 +8,7 @@ import torch
 from avalanche.models import IncrementalClassifier, MultiHeadClassifier
 from torch import Tensor, nn
 
+from adahat_avalanche.gating.per_task import PerTask
 from adahat_avalanche.gating.plan import Axis
 
 GROWING = (MultiHeadClassifier, IncrementalClassifier)
@@ -27,6 +28,7 @@ class TaskHeads(MultiHeadClassifier):
             mask_value=getattr(original, "mask_value", -1000),
             masking=getattr(original, "masking", True),
         )
+        self.classifiers: Any = PerTask(dict(self.classifiers.items()))
         self.request: list[tuple[int, Tensor | None]] = []  # The task and gate of the call under way.
         self.replaced = list(original.parameters())  # An optimizer built beforehand knows these.
         # A script may count on the classifier's old width, in its class weights for instance.
@@ -98,6 +100,15 @@ class TaskHeads(MultiHeadClassifier):
             del self.classifiers[str(task)]
             delattr(self, f"active_units_T{task}")
 
+    def state_of(self, task: int) -> tuple[nn.Module, Tensor] | None:
+        return (self.classifiers[str(task)], self.classes(task)) if str(task) in self.classifiers else None
+
+    def put_back(self, task: int, state: tuple[nn.Module, Tensor] | None) -> None:
+        if state is None:
+            self.remove(task)
+        else:
+            self.classifiers[str(task)], self._buffers[f"active_units_T{task}"] = state
+
     def resize(self, widths: dict[int, int]) -> None:
         """Have just these heads, ready to load. One that fits stays, for an optimizer may hold it."""
         for task in set(map(int, self.classifiers)) - set(widths):
@@ -109,5 +120,17 @@ class TaskHeads(MultiHeadClassifier):
         return {int(task): head.classifier.out_features for task, head in self.classifiers.items()}
 
     def train_only(self, task: int | None) -> None:
-        for label, head in self.classifiers.items():
-            head.requires_grad_(label == str(task)).zero_grad()
+        for parameter in self.every_parameter():
+            if parameter.requires_grad:
+                parameter.requires_grad_(False).grad = None
+        if task is not None:
+            self.classifiers[str(task)].requires_grad_()
+
+    def weights_and_biases(self) -> tuple[list[Tensor], list[Tensor]]:
+        """Those of every head. With hundreds of heads, `parameters()` takes ten times as long."""
+        stores = [head._modules["classifier"]._parameters for head in self.classifiers.values()]
+        return [store["weight"] for store in stores], [store["bias"] for store in stores]
+
+    def every_parameter(self) -> list[Tensor]:
+        weights, biases = self.weights_and_biases()
+        return weights + biases

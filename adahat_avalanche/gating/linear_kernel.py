@@ -4,12 +4,12 @@ PyTorch multiplies fp32 matrices with Intel's MKL, which leaves AVX-512 unused t
 already uses for convolutions, is up to twice as fast.
 """
 
-from collections.abc import Callable, Iterable
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn import functional
 
 _LEAST_WEIGHTS = 2**14  # Below this, the detour through Python costs what it gains.
 
@@ -29,7 +29,8 @@ def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return (_Linear.apply if torch.is_grad_enabled() else _multiply)(x, weight, bias)
+    learns = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad or bias is not None)
+    return (_Linear.apply if learns else _multiply)(x, weight, bias)
 
 
 class _Linear(torch.autograd.Function):
@@ -49,21 +50,11 @@ class _Linear(torch.autograd.Function):
         )
 
 
-def _forward(layer: nn.Linear, input: Tensor) -> Tensor:
-    plain = input.is_cpu and input.dtype is torch.float32 and not torch.is_autocast_enabled("cpu")
-    if (
-        plain
-        and input.ndim == 2
-        and len(input) > 1
-        and input.is_contiguous()
-        and layer.weight.is_contiguous()
-    ):
-        return _linear(input, layer.weight, layer.bias)
-    return nn.Linear.forward(layer, input)
+def gains_from_onednn(weight: Tensor) -> bool:
+    return weight.numel() >= _LEAST_WEIGHTS and _mkl_is_slow()
 
 
-def large_linear_forwards(modules: Iterable[nn.Module]) -> dict[nn.Module, Callable[[Tensor], Tensor]]:
-    """A quicker `forward` for each layer that gains from one on this machine."""
-    plain = [m for m in modules if type(m) is nn.Linear and "forward" not in vars(m)]
-    large = [m for m in plain if m.in_features * m.out_features >= _LEAST_WEIGHTS and _mkl_is_slow()]
-    return {layer: partial(_forward, layer) for layer in large}
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    plain = x.is_cpu and x.dtype is torch.float32 and not torch.is_autocast_enabled("cpu")
+    dense = x.ndim == 2 and x.shape[0] > 1 and x.is_contiguous() and weight.is_contiguous()
+    return (_linear if plain and dense and gains_from_onednn(weight) else functional.linear)(x, weight, bias)

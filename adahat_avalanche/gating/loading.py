@@ -60,7 +60,7 @@ class LoadableStore(TaskStore):
         for task in map(str, layout.tasks):
             part = parts[f"finished.{task}"]
             state = TaskState(self.embedding, rows.clone(), tuning if "tuning" in part else None, own)
-            state.no_input = part.get("no_input")
+            state.no_input = part["no_input"].to(self.embedding.device) if "no_input" in part else None
             self.finished[task] = state
         for module, part in parts.items():
             if module.startswith("profiles."):
@@ -68,7 +68,9 @@ class LoadableStore(TaskStore):
         if ("tuning" in stored) != (self.tuning is not None):  # An optimizer may hold the one that is here.
             self._hold_ration(self.embedding.bool() if "tuning" in stored else None)
         self.backbone.heads.resize(layout.head_widths)
-        self.active_task = layout.active_task
+        if self.active_task != layout.active_task:
+            self._start = None
+        self.active_task, self.narrowing = layout.active_task, None
         self.update_heads()
 
 

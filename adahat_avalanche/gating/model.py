@@ -2,16 +2,23 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 from avalanche.models import MultiTaskModule
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from adahat_avalanche.equations import importance
 from adahat_avalanche.gating import forgetting, inference
 from adahat_avalanche.gating.loading import LoadableStore
+from adahat_avalanche.gating.narrowing import Narrowing
+from adahat_avalanche.gating.substitution import Forwards
 from adahat_avalanche.gating.summary import Summary, summarize
+from adahat_avalanche.randomness import preserved_randomness
+
+_Prepared = tuple[dict[str, Tensor], Tensor, Forwards]  # A finished task's weights, gates and quick kernels.
+_KEPT_WEIGHTS = 2**25  # How many `constant_weights` keeps masked, beyond the latest task's.
 
 
 class GatedModel(LoadableStore, MultiTaskModule):
@@ -38,7 +45,7 @@ class GatedModel(LoadableStore, MultiTaskModule):
         super().__init__(net, head, pretrained)
         self._awaited: set[int] = set()
         self._awaited_width = 0
-        self._constant: dict[int, tuple[dict[str, Tensor], Tensor]] | None = None
+        self._constant: dict[tuple[int, bool], _Prepared] | None = None
         if example_input is not None:
             self.place_gates(example_input)
 
@@ -79,19 +86,15 @@ class GatedModel(LoadableStore, MultiTaskModule):
             # A plugin may train in evaluation mode, to hold batch statistics still; the gates learn anyway.
             in_step = self.step_gates is not None and torch.is_grad_enabled()
             units = self.gates() if self.training or in_step else self.units(task_label)
-            return self.backbone.run_gated(x, task_label, units, self.tuning)
+            narrowed = self.narrowing.forwards if self.narrowing else {}
+            return self.backbone.run_gated(x, task_label, units, self.tuning, narrowed)
         if (
             task_label in self._awaited
             and task_label not in self.known_train_tasks_labels
             and not self.training
         ):
             return self.embedding.new_zeros(len(x), self._awaited_width)
-        if self._constant is not None and task_label in self._constant:
-            return self.backbone.run_finished(x, task_label, *self._constant[task_label])
-        weights_and_units = self.backbone.weights_of(self.state_of(task_label))
-        if self._constant is not None:
-            self._constant = {task_label: weights_and_units}
-        return self.backbone.run_finished(x, task_label, *weights_and_units)
+        return self.backbone.run_finished(x, task_label, *self._prepared(task_label))
 
     def infer_task(self, x: Tensor) -> Tensor:
         """A task label for each example, from that example alone and the statistics stored with each task."""
@@ -148,6 +151,48 @@ class GatedModel(LoadableStore, MultiTaskModule):
 
     def adaptation(self, experience: Any) -> None:
         """Nothing: heads come from `begin_task`, so that evaluating never changes the model."""
+
+    def narrow_training(self, x: Tensor, freeze: bool) -> None:
+        """Spare the rationed task in training the rows that its ration shuts out, as inputs `x` show them.
+
+        With `freeze`, rows in which no open weight is free get no gradient either.
+        """
+        task, ration, backbone = self.active_task, self.ration, self.backbone
+        if task is None or ration is None:
+            return
+        used_rows, used = self.usage()
+        rows = torch.ones_like(used_rows, dtype=torch.bool)
+        if not ration.all():
+            with preserved_randomness():
+                own, unrationed = (
+                    backbone.find_rows(x, task, units, self.tuning) for units in (ration, ration | True)
+                )
+            # A row that is silent even with every gate open, as behind a scale that starts at 0, may wake.
+            rows = own | ~unrationed | (used_rows > 0)
+        counts = self.plan.per_weight(used_rows * freeze, used, importance)
+        free = {name: count == 0 for name, count in counts}
+        self.narrowing = Narrowing(rows, backbone.narrowed(rows, ration, free))
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        # Avalanche moves the model at every experience. Finished tasks lie where the gates and heads do.
+        if self.has_gates and not kwargs and len(args) == 1 and isinstance(args[0], torch.device):
+            backbone = self.backbone
+            tensors = self.embedding, backbone.heads.classes(0), *backbone.tensors.values()
+            if all(tensor.to(args[0]) is tensor for tensor in tensors):
+                return self
+        return super().to(*args, **kwargs)
+
+    def _prepared(self, task: int) -> _Prepared:
+        kept, backbone = self._constant, self.backbone
+        if kept is None:
+            return *backbone.weights_of(self.state_of(task)), {}
+        if (key := (task, backbone.quick)) not in kept:
+            if len(kept) * sum(layer.size for layer in self.plan.layers) > _KEPT_WEIGHTS:
+                kept.popitem()
+            state = self.state_of(task)
+            narrowed = backbone.narrowed(state.rows, state.units) if backbone.quick else {}
+            kept[key] = *backbone.weights_of(state), narrowed
+        return kept[key]
 
     def _padded(self, logits: Tensor) -> Tensor:
         # What was evaluated must not change a training batch's width, and with it the rounding.

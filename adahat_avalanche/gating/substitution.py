@@ -1,13 +1,15 @@
-"""Call a network with other tensors in place of its own, without editing it."""
+"""Call a network with other tensors and `forward`s in place of its own, without editing it."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
 
 import torch
 from avalanche.models import MultiTaskModule
 from torch import Tensor, nn
+
+Forwards = dict[nn.Module, Callable[[Tensor], Tensor]]
 
 
 class Slots(Mapping[str, Tensor]):
@@ -83,6 +85,21 @@ class Slots(Mapping[str, Tensor]):
         finally:
             for module in training:
                 module.training = True
+
+
+@contextmanager
+def forwarding(forwards: Forwards) -> Iterator[None]:
+    """Within the block, these modules run these functions. Their hooks still fire."""
+    patched = {module: vars(module)["forward"] for module in forwards if "forward" in vars(module)}
+    try:
+        for module, forward in forwards.items():
+            vars(module)["forward"] = forward
+        yield
+    finally:
+        for module in forwards:
+            vars(module).pop("forward", None)
+        for module, forward in patched.items():
+            vars(module)["forward"] = forward
 
 
 def call(net: nn.Module, x: Tensor, task: int) -> Tensor:

@@ -1,6 +1,5 @@
 """The life of a task in a gated network: begun, then finished or abandoned."""
 
-import copy
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -13,12 +12,13 @@ from adahat_avalanche.equations import (
     attention,
     binary_attention,
     importance,
-    summative_attention,
 )
 from adahat_avalanche.gating.backbone import Backbone
 from adahat_avalanche.gating.fresh import redraw
 from adahat_avalanche.gating.heads import TaskHeads
 from adahat_avalanche.gating.inspection import inspect
+from adahat_avalanche.gating.narrowing import Narrowing
+from adahat_avalanche.gating.per_task import PerTask, Tally
 from adahat_avalanche.gating.plan import Plan
 from adahat_avalanche.gating.pretrained import (
     OPEN_EMBEDDING,
@@ -27,6 +27,7 @@ from adahat_avalanche.gating.pretrained import (
 )
 from adahat_avalanche.gating.ration import Ration
 from adahat_avalanche.gating.settled import Settled
+from adahat_avalanche.gating.starting_point import StartingPoint
 from adahat_avalanche.gating.substitution import device_of
 from adahat_avalanche.gating.task_state import Copies, TaskState
 from adahat_avalanche.gating.tuning import tuning_size
@@ -59,15 +60,17 @@ class TaskStore(nn.Module):
         self.embedding = nn.Parameter(torch.empty(0))
         self.register_buffer("ration", None)
         self.register_parameter("tuning", None)
-        self.finished = nn.ModuleDict()
+        self.finished = PerTask()
         self.origin = Copies({})  # The own tensors before any task. Pretrained ones start every task.
         self.pretrained_weights = Copies({})  # Kept only once a rule may move them.
-        self.profiles = nn.ModuleDict()
+        self.profiles = PerTask()
         self.active_task: int | None = None
         self.scale = 400.0  # s of Eq. 1, which training anneals
         self.step_gates: Tensor | None = None  # The soft gates of the step under way, computed once.
         self.settled: Settled | None = None  # Held during training only.
-        self._state_at_start: dict[str, Any] = {}
+        self.narrowing: Narrowing | None = None  # Of a rationed task in training.
+        self._start: StartingPoint | None = None
+        self._tally = Tally()
         self._chosen_head = head
         self._backbone: Backbone | None = None
 
@@ -88,7 +91,7 @@ class TaskStore(nn.Module):
     @property
     def tasks(self) -> list[int]:
         """The labels of the finished tasks, in the order in which they first came."""
-        return [int(task) for task in self.finished]
+        return list(map(int, self.finished))
 
     def place_gates(self, example_input: Tensor) -> None:
         """Discover the network's structure from a batch of inputs, or refuse the network."""
@@ -132,11 +135,11 @@ class TaskStore(nn.Module):
 
     def usage(self) -> tuple[Tensor, Tensor]:
         """How many tasks other than the one in training use each row, and each gated unit."""
-        others: list[Any] = [s for task, s in self.finished.items() if int(task) != self.active_task]
-        base_rows, base_units = self.pretrained_flags()
-        rows = [base_rows, *(state.rows for state in others)]
-        units = [base_units, *(state.units for state in others)]
-        return summative_attention(torch.stack(rows)), summative_attention(torch.stack(units))
+        states: list[Any] = list(self.finished.values())
+        counts = self._tally.of(states, without=getattr(self.finished, str(self.active_task), None))
+        rows, units = self.pretrained_flags()
+        counts = torch.cat([rows, units]) + counts.to(rows.device)
+        return counts[: len(rows)], counts[len(rows) :]
 
     @torch.no_grad()
     def begin_task(self, task: int, classes: Iterable[int], ration: Ration | None = None) -> None:
@@ -146,12 +149,11 @@ class TaskStore(nn.Module):
         """
         if self.active_task not in (None, task):
             raise RuntimeError(f"Task {self.active_task} is still in training. Call `finish_task` first.")
-        if self.settled is None:
-            self.settle()
-        self._state_at_start = self._copy_of_state()
+        self.settled = self.settled or Settled(self.backbone)
+        self._start, self.narrowing = StartingPoint(self, task, self.settled), None
         if not self.known_train_tasks_labels:
             self.origin = Copies(self.backbone.own_tensors())
-        if self.active_task is None and task in self.tasks:
+        if self.active_task is None and str(task) in self.finished:
             self._take_up(self.state_of(task))
         elif self.active_task is None:
             if ration is None:
@@ -162,13 +164,6 @@ class TaskStore(nn.Module):
         self.backbone.heads.grow(task, sorted(classes))
         self.active_task = task
         self.update_heads()
-
-    def _copy_of_state(self) -> dict[str, Any]:
-        # Settled tensors are copies already, and finished tasks' are never written to.
-        state = self.state_dict()
-        safe = {f"net.{name}": tensor for name, tensor in self._settled.tensors.items()}
-        safe |= self.finished.state_dict(prefix="finished.")
-        return {key: safe[key] if key in safe else copy.deepcopy(value) for key, value in state.items()}
 
     def _take_up(self, state: TaskState) -> None:
         self.embedding.copy_(state.embedding)
@@ -201,40 +196,42 @@ class TaskStore(nn.Module):
         task = self.active_task
         if task is None:
             raise RuntimeError("No task is in training. Call `begin_task` first.")
-        if self.settled is None:  # It was loaded in the middle of its training.
+        if self.settled is None or self._start is None:  # It was loaded in the middle of its training.
             self.begin_task(task, self.backbone.heads.classes(task).nonzero().flatten().tolist() or [0])
         self._require_sound(task)
         with preserved_randomness():
-            rows = self.backbone.find_rows(x, task, self.units(task), self.tuning)
+            among = self.narrowing and self.narrowing.rows
+            rows = self.backbone.find_rows(x, task, self.units(task), self.tuning, among)
         self.finished[str(task)] = TaskState(self.embedding, rows, self.tuning, self.backbone.own_tensors())
         self.state_of(task).no_input = x.new_empty(0, *x.shape[1:])
         self._hold_ration(None)
         if self.pretrained:
             self.backbone.load_own(self.origin.tensors())
-        self.active_task, self._state_at_start = None, {}
-        self.update_heads()
-        self.settle()
+        self.active_task = None
+        self._end_training()
 
     def abandon_task(self) -> None:
         """Return to the state in which the task in training began."""
-        self._settled.restore_constants()
-        self.load_state_dict(self._state_at_start)
-        self._state_at_start = {}
+        if self._start is None:
+            raise RuntimeError("No task has begun on this model. Call `begin_task` first.")
+        self._start.restore(self)
+        self._end_training()
+
+    def _end_training(self) -> None:
+        self._start = self.narrowing = None
+        self.update_heads()
+        self.settle()
 
     def settle(self) -> None:
         """Take what finished tasks depend on, as it is now, to be what it must stay."""
-        self.settled = Settled(self.backbone, self.tasks) if self.has_gates else None
-
-    @property
-    def _settled(self) -> Settled:
-        if self.settled is None:
-            raise RuntimeError("No task has begun on this model. Call `begin_task` first.")
-        return self.settled
+        self.settled = Settled(self.backbone) if self.has_gates else None
 
     def restore_weights_in_use(self) -> None:
         """Undo any change, since `settle`, to what tasks other than the one in training use."""
         if self.settled is not None:
-            self.settled.restore(*self.usage(), except_head=self.active_task)
+            self.settled.restore(*self.usage())
+            active = self.backbone.heads.classifiers._modules.get(str(self.active_task))
+            self.settled.restore_heads(but=[] if active is None else list(active.parameters()))
 
     def _require_sound(self, task: int) -> None:
         head = self.backbone.heads.classifiers[str(task)]
@@ -246,7 +243,7 @@ class TaskStore(nn.Module):
                 f"Task {task} ended with weights that are not finite. The model is as it was before this "
                 "task. Lower the learning rate, or clip the gradients."
             )
-        if edited := self._settled.edited_constants():
+        if edited := self.settled and self.settled.edited_constants():
             self.abandon_task()
             raise RuntimeError(
                 f"Training task {task} changed {', '.join(edited)}, which all tasks share and which did not "
@@ -258,10 +255,10 @@ class TaskStore(nn.Module):
         self.step_gates = None
         heads = self.backbone.heads
         heads.train_only(self.active_task)
-        known = {task for task in (*self.tasks, self.active_task) if task is not None}
+        known = set(self.tasks if self.active_task is None else [*self.tasks, self.active_task])
         self.known_train_tasks_labels = heads.known_train_tasks_labels = known
-        self.max_class_label = max(heads.least_width, *heads.widths().values())
+        self.max_class_label = max(heads.least_width, *map(torch.numel, heads.weights_and_biases()[1]))
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy is not in training, and a step's gates are part of a graph, which cannot be copied.
-        return super().__getstate__() | {"step_gates": None, "settled": None, "_state_at_start": {}}
+        return super().__getstate__() | {"step_gates": None, "settled": None, "_start": None}

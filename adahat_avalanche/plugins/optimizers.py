@@ -24,7 +24,7 @@ def enrol_task(optimizer: Optimizer, model: GatedModel, group: int, retired: lis
     """Put the task's head and gates in `group` in place of earlier heads, and return what is its own."""
     heads = model.backbone.heads
     # A head may be tied to a weight of the backbone, which stays.
-    gone = set(map(id, [*retired, *heads.replaced, *heads.parameters(), model.tuning]))
+    gone = set(map(id, [*retired, *heads.replaced, *heads.every_parameter(), model.tuning]))
     gone -= set(map(id, model.backbone.tensors.values()))
     for each in optimizer.param_groups:
         each["params"] = [parameter for parameter in each["params"] if id(parameter) not in gone]

@@ -17,7 +17,6 @@ from adahat_avalanche.plugins.optimizers import enrol_task, head_group, prefer_f
 from adahat_avalanche.plugins.step_hooks import StepHooks
 from adahat_avalanche.randomness import preserved_randomness, random_state, set_random_state
 
-_EXAMPLES = 24  # Enough to find and check a task's live rows, and quick on a large network.
 _PROFILED_EXAMPLES = 1024
 
 
@@ -78,10 +77,10 @@ class TaskGatesPlugin(StepHooks):
         # This is the last callback before Avalanche looks for new parameters, and fails to group them.
         task = self.prepare(strategy, strategy.experience)
         model = self.model = strategy.model
-        self._inputs = task_labels.sample_inputs(strategy.adapted_dataset, _EXAMPLES).to(strategy.device)
+        self._inputs = task_labels.probe_inputs(strategy)
         if self._head_group is None:
             self._head_group = head_group(strategy.optimizer, model)
-        retired = [*self._head, *model.backbone.heads.parameters()]
+        retired = [*self._head, *model.backbone.heads.every_parameter()]
         if model.active_task not in (None, task):
             self._finish(strategy)  # It was interrupted, and keeps what it had learned.
         self._dataset, self._profiled = strategy.experience.dataset, False
@@ -152,7 +151,7 @@ class TaskGatesPlugin(StepHooks):
             return
         try:
             with preserved_randomness(), self.model.constant_weights():
-                batch_size = max(strategy.train_mb_size, strategy.eval_mb_size, _EXAMPLES)
+                batch_size = max(strategy.train_mb_size, strategy.eval_mb_size, task_labels.PROBED_EXAMPLES)
                 sample = task_labels.sample_batches(self._dataset, _PROFILED_EXAMPLES, batch_size)
                 self.model.profile_task(task, sample, brief=not self.infers_tasks)
         except Exception as error:
@@ -180,7 +179,7 @@ class TaskGatesPlugin(StepHooks):
     @staticmethod
     def _place_gates(strategy: Any, dataset: Any) -> None:
         if not strategy.model.has_gates:
-            strategy.model.place_gates(task_labels.sample_inputs(dataset, _EXAMPLES // 3))
+            strategy.model.place_gates(task_labels.sample_inputs(dataset, task_labels.PROBED_EXAMPLES // 3))
 
     @staticmethod
     def _gated_model(strategy: Any) -> GatedModel:

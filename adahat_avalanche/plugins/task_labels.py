@@ -9,6 +9,7 @@ from torch import Tensor
 from adahat_avalanche.data import batches, distinct
 from adahat_avalanche.randomness import preserved_randomness
 
+PROBED_EXAMPLES = 24  # Enough to find and check a task's live rows, and quick on a large network.
 _NO_TASK_LABELS = (
     "The HAT family needs to know each example's task, but {finding}. Build the benchmark with "
     "`return_task_id=True` (`task_labels=True` for `nc_benchmark`), or give your own data sets task labels "
@@ -56,6 +57,10 @@ def sample_inputs(dataset: Any, count: int) -> Tensor:
     indices = torch.linspace(0, len(dataset) - 1, min(count, len(dataset))).long().tolist()
     with preserved_randomness():
         return dataset.collate_fn([dataset[index] for index in indices])[0]
+
+
+def probe_inputs(strategy: Any) -> Tensor:
+    return sample_inputs(strategy.adapted_dataset, PROBED_EXAMPLES).to(strategy.device)
 
 
 def sample_batches(dataset: Any, count: int, batch_size: int) -> Iterable[list[Tensor]]:

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from adahat_avalanche.arguments import require_between
 from adahat_avalanche.gating import GatedModel
 from adahat_avalanche.gating.ration import free_column_shares
+from adahat_avalanche.plugins import task_labels
 from adahat_avalanche.plugins.rates import RatePlugin
 from adahat_avalanche.rules import AdaptiveRule, ConstantRule
 
@@ -36,6 +37,7 @@ class UpdateScalingPlugin(RatePlugin):
         full = not len(units) or (units > 0).float().mean() >= _FULL
         self.rule = AdaptiveRule(self.plasticity, epsilon=1) if self.plasticity and full else ConstantRule(0)
         super().before_training_exp(strategy)
+        model.narrow_training(task_labels.probe_inputs(strategy), self.rule.freezes)
         boosts = _boosts(model, rows > 0, units > 0)
         protection = {model.backbone.tensors[name]: rate for name, rate in self._rates()}
         self._step_rates: dict[Tensor, Tensor] = {}
@@ -48,21 +50,23 @@ class UpdateScalingPlugin(RatePlugin):
                     rate = torch.where(rate == 1, boosts[weight].clamp(max=limit), rate)
                 if weight.requires_grad and (rate != 1).any():
                     self._step_rates[weight] = rate.to(weight.dtype)
-        self._before = [torch.empty_like(weight) for weight in self._step_rates]
+        self._before = {weight: weight.detach().clone() for weight in self._step_rates}
+        # Where every rate is 0 or 1, this first copy serves for all steps.
+        self._scaled = [weight for weight, rate in self._step_rates.items() if (rate * (rate - 1)).any()]
 
     @torch.no_grad()
     def pre_step(self, optimizer: Optimizer) -> None:
         assert self._decay is not None
-        for before, weight in zip(self._before, self._step_rates, strict=True):
-            before.copy_(weight)
+        for weight in self._scaled:
+            self._before[weight].copy_(weight)
         self._decay.take_over({})  # The gates alone are spared; for the rest it is part of the update.
 
     @torch.no_grad()
     def post_step(self, optimizer: Optimizer) -> None:
         assert self._decay is not None
         self._decay.hand_back()
-        for before, (weight, rate) in zip(self._before, self._step_rates.items(), strict=True):
-            torch.lerp(before, weight, rate, out=weight)
+        for weight, rate in self._step_rates.items():
+            torch.lerp(self._before[weight], weight, rate, out=weight)
 
 
 def _boosts(model: GatedModel, used_rows: Tensor, used: Tensor) -> dict[Tensor, Tensor]:

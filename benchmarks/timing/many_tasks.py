@@ -9,7 +9,7 @@ from typing import Any
 
 import psutil
 
-from adahat_avalanche import HAT, AdaHAT, RationedHAT
+from adahat_avalanche import AdaHAT, RationedHAT
 from adahat_avalanche.experiments.networks import paper_mlp
 from timing.networks import Stopwatch, build, random_tasks
 from timing.turns import show
@@ -39,7 +39,7 @@ def _start_step_and_end(strategy: Any, experience: Any) -> tuple[float, float, f
 def times() -> None:
     """Medians over the tasks from 250 on, each timed in turn with the second task of a new strategy."""
     experiences = _experiences()
-    for kind in (AdaHAT, HAT, RationedHAT):
+    for kind in (AdaHAT, RationedHAT):
         old, late, early = _new(kind), [], []
         old.train(experiences[: _TASKS - 1])
         for experience in experiences[_TASKS:]:

@@ -10,6 +10,7 @@ from torchvision import transforms
 from torchvision.datasets import MNIST
 
 from adahat_avalanche.data import FastLoader, accelerate, batches
+from adahat_avalanche.experiments.permuted_mnist import permuted_mnist
 
 
 def datasets_of(benchmark):
@@ -98,3 +99,17 @@ def test_crops_and_flips_are_uniform_and_new_for_each_example_and_epoch(cifar_ro
     assert (
         (counts - 20) ** 2 / 20
     ).sum() < 222  # The 99.9% point of chi-squared with 161 degrees of freedom.
+
+
+def test_the_built_in_permuted_mnist_is_avalanches(mnist_root):
+    theirs = PermutedMNIST(14, return_task_id=True, seed=3, dataset_root=mnist_root)
+    ours = permuted_mnist(14, 3, mnist_root)
+    for stream in ("train", "test"):
+        for built, stock in zip(ours.streams[stream], theirs.streams[stream], strict=True):
+            for attribute in ("task_label", "classes_in_this_experience", "classes_seen_so_far"):
+                assert getattr(built, attribute) == getattr(stock, attribute)
+            assert list(built.dataset.targets) == list(stock.dataset.targets)
+            for mode in ("train", "eval"):
+                loaders = (DataLoader(getattr(each.dataset, mode)(), 1000) for each in (built, stock))
+                torch.testing.assert_close(*map(list, loaders), rtol=0, atol=0)
+            assert isinstance(batches(built.dataset, 8), FastLoader)

@@ -18,7 +18,9 @@ def test_quick_kernels_give_the_logits_and_gradients_of_the_plain_ones(layout, s
         logits = model(x, 0)
         return logits, torch.autograd.grad(logits.square().sum(), list(net[:3].parameters()))
 
+    kernels = []
+    net[0].register_forward_hook(lambda layer, inputs, output: kernels.append(output.grad_fn.name()))
     with model.backbone.quick_kernels():
-        assert ("Convolution" in net[0](x).grad_fn.name()) == (side > 1)
         quick = logits_and_gradients()
+    assert ("Convolution" in kernels[0]) == (side > 1)
     torch.testing.assert_close(quick, logits_and_gradients())

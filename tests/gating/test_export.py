@@ -3,7 +3,6 @@
 import copy
 import subprocess
 import sys
-from functools import partial
 from itertools import pairwise
 
 import pytest
@@ -15,7 +14,6 @@ from torchvision.models.resnet import BasicBlock
 
 from adahat_avalanche import GatedModel, UnsupportedNetworkError
 from adahat_avalanche.experiments.networks import paper_mlp
-from adahat_avalanche.gating import linear_kernel
 from adahat_avalanche.gating.export import export_task
 from benchmarks.zoo import ZOO, Recurrent
 
@@ -124,9 +122,9 @@ def test_a_task_can_be_exported_while_another_trains():
 
 def test_the_kernel_of_evaluation_stays_out_of_the_export(trained):
     model = copy.deepcopy(trained)
-    model.backbone.quick_forwards = {model.net[3]: partial(linear_kernel._forward, model.net[3])}
+    model.backbone.quick_layers.whole = {model.net[3]: lambda x: pytest.fail("It ran on the quick kernel.")}
     with model.backbone.quick_kernels():
-        assert "mkldnn" not in model.export(0).code
+        model.export(0)
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -67,8 +67,7 @@ def _copy_on_cpu(backbone: Backbone) -> Backbone:
     """A copy, since tracing leaves its fake tensors in whatever a network caches."""
     twin = copy.deepcopy(backbone, computed_attributes(backbone.net))
     twin.net.cpu()
-    for layer in twin.quick_forwards:
-        vars(layer).pop("forward", None)  # During `strategy.eval` they run on this processor's own kernel.
+    twin.quick = False  # Those kernels are this processor's own.
     return twin
 
 
