@@ -1,7 +1,8 @@
-"""The range check on hyperparameters."""
+"""The range checks on hyperparameters."""
 
 import math
-from numbers import Real
+from numbers import Integral, Real
+from typing import Any
 
 
 def require_between(name: str, value: float, low: float, high: float, *, open_below: bool = False) -> None:
@@ -12,3 +13,9 @@ def require_between(name: str, value: float, low: float, high: float, *, open_be
     lower = f"above {low}" if open_below else f"of at least {low}"
     upper = f" and at most {high}" if math.isfinite(high) else ""
     raise ValueError(f"{name} must be a finite number {lower}{upper}, not {value!r}.")
+
+
+def whole_number(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+    return int(value)

@@ -10,6 +10,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from adahat_avalanche.cli.importing import lasting_objects
 from adahat_avalanche.cli.progress import progress_bars
 from adahat_avalanche.diagnostics import presentation
 from adahat_avalanche.diagnostics.records import Diagnostics, worst_case_accuracy
@@ -24,8 +25,9 @@ from adahat_avalanche.scores import average_accuracy, backward_transfer
 def run(arguments: Namespace) -> int:
     with progress_bars() as bars:
         tasks_bar = bars.add_task("Loading", total=None)
-        from adahat_avalanche.experiments.jobs import Job, find_benchmark, find_method
-        from adahat_avalanche.experiments.runs import execute
+        with lasting_objects():
+            from adahat_avalanche.experiments.jobs import Job, find_benchmark, find_method
+            from adahat_avalanche.experiments.runs import execute
 
         changes = {name: values[0] for name, values in arguments.settings.items()}
         job = Job.of(find_benchmark(arguments.benchmark), *find_method(arguments.method)).changed(changes)
@@ -63,7 +65,8 @@ def compare(arguments: Namespace) -> int:
     out = arguments.out or Path("runs", f"compare-{arguments.benchmark}")
     with progress_bars() as bars:
         bar = bars.add_task("Loading", total=None)
-        from adahat_avalanche.experiments import sweeps
+        with lasting_objects():
+            from adahat_avalanche.experiments import sweeps
 
         def show(done: int, total: int) -> None:
             bars.update(bar, description="Runs", completed=done, total=total)

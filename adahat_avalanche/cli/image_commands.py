@@ -10,6 +10,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from adahat_avalanche.cli.importing import lasting_objects
 from adahat_avalanche.cli.progress import progress_bars
 from adahat_avalanche.images import store
 from adahat_avalanche.images.catalog import Catalog, Task
@@ -21,7 +22,8 @@ _LINES_A_STAGE = 5  # Of progress, where there is no terminal for a bar.
 def learn(arguments: Namespace) -> int:
     with progress_bars() as bars:
         loading = bars.add_task("Loading", total=None)
-        from adahat_avalanche.images import changes
+        with lasting_objects():
+            from adahat_avalanche.images import changes
 
         def stage(name: str, total: int) -> Callable[[], None]:
             bars.update(loading, visible=False)
@@ -48,8 +50,9 @@ def learn(arguments: Namespace) -> int:
 
 
 def predict(arguments: Namespace) -> int:
-    from adahat_avalanche.images.folders import files_in, is_image
-    from adahat_avalanche.images.model import ImageModel
+    with lasting_objects():
+        from adahat_avalanche.images.folders import files_in, is_image
+        from adahat_avalanche.images.model import ImageModel
 
     status = 0
 
@@ -97,7 +100,8 @@ def show(arguments: Namespace) -> int:
 
 
 def forget(arguments: Namespace) -> int:
-    from adahat_avalanche.images import changes
+    with lasting_objects():
+        from adahat_avalanche.images import changes
 
     catalog = changes.forget(arguments.model, arguments.task)
     print(f"Forgot {printable(arguments.task)}.")

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from math import ceil
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from adahat_avalanche.arguments import whole_number
 from adahat_avalanche.data import batches
 from adahat_avalanche.experiments.training import reseed
 from adahat_avalanche.gating import GatedModel
@@ -98,9 +98,3 @@ def observing(model: nn.Module) -> Iterator[None]:
 
 def share_of(right: Tensor) -> float:
     return int(right.sum()) / len(right)
-
-
-def whole_number(name: str, value: Any, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}.")
-    return int(value)

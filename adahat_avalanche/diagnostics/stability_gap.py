@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 from typing import Any
 
+from adahat_avalanche.arguments import whole_number
 from adahat_avalanche.diagnostics.plugin import DiagnosticPlugin
 from adahat_avalanche.diagnostics.records import TaskCurve
-from adahat_avalanche.diagnostics.samples import Sample, Sampler, observing, share_of, whole_number
+from adahat_avalanche.diagnostics.samples import Sample, Sampler, observing, share_of
 
 # A drop can come and go in the first steps after a switch, so tests begin dense: 1, 2, 3, 4, 6, 8, 11...
 _THINNING_STEPS = frozenset(round(2 ** (half / 2)) for half in range(80))

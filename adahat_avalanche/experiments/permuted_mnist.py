@@ -12,10 +12,12 @@ from avalanche.benchmarks.classic.cmnist import PixelsPermutation
 from avalanche.benchmarks.datasets.external_datasets.mnist import get_mnist_dataset
 from avalanche.benchmarks.utils import DataAttribute
 from avalanche.benchmarks.utils.classification_dataset import TaskAwareSupervisedClassificationDataset
-from avalanche.benchmarks.utils.flat_data import FlatData
+from avalanche.benchmarks.utils.flat_data import ConstantSequence
 from avalanche.benchmarks.utils.transform_groups import DefaultTransformGroups
 from torch.utils.data import Subset
 from torchvision.transforms import Normalize
+
+from adahat_avalanche.data.labels import labels_at
 
 
 @lru_cache(maxsize=1)  # A worker's runs on one seed share it, and so what is derived from it.
@@ -33,11 +35,12 @@ def _task(digits: Any, task: int, shuffle: PixelsPermutation) -> Any:
     # Avalanche numbers the classes across tasks, and lists a task's examples in the order of a set of those.
     classes = [number % 10 for number in set(range(10 * task, 10 * task + 10))]
     order = np.concatenate([np.flatnonzero(digits.targets == digit) for digit in classes])
+    targets, tasks = digits.targets.numpy()[order], ConstantSequence(task, len(order))
     return TaskAwareSupervisedClassificationDataset(
         [Subset(digits, order)],
         data_attributes=[
-            _Labels(digits.targets.numpy()[order], "targets"),
-            _Labels(np.full(len(order), task), "targets_task_labels", use_in_getitem=True),
+            _Labels(targets, "targets"),
+            _Labels(tasks, "targets_task_labels", use_in_getitem=True),
         ],
         frozen_transform_groups=DefaultTransformGroups((shuffle, None)),
         transform_groups=DefaultTransformGroups((Normalize((0.1307,), (0.3081,)), None)),
@@ -47,9 +50,5 @@ def _task(digits: Any, task: int, shuffle: PixelsPermutation) -> Any:
 class _Labels(DataAttribute):
     """Labels that Avalanche can list at once. It lists each task's several times."""
 
-    def __init__(self, values: np.ndarray, name: str, use_in_getitem: bool = False) -> None:
-        super().__init__(FlatData([values]), name, use_in_getitem)
-        self._values = values
-
     def __iter__(self) -> Iterator[int]:
-        return iter(self._values.tolist())
+        return iter(labels_at(self, np.arange(len(self))).tolist())

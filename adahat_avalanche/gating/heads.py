@@ -119,8 +119,11 @@ class TaskHeads(MultiHeadClassifier):
     def widths(self) -> dict[int, int]:
         return {int(task): head.classifier.out_features for task, head in self.classifiers.items()}
 
-    def train_only(self, task: int | None) -> None:
-        for parameter in self.every_parameter():
+    def update(self, task: int | None) -> None:
+        """Let only this task's head train, and note how wide the widest is."""
+        weights, biases = self.weights_and_biases()
+        self.widest = max(self.least_width, *map(torch.numel, biases))
+        for parameter in weights + biases:
             if parameter.requires_grad:
                 parameter.requires_grad_(False).grad = None
         if task is not None:
@@ -130,7 +133,3 @@ class TaskHeads(MultiHeadClassifier):
         """Those of every head. With hundreds of heads, `parameters()` takes ten times as long."""
         stores = [head._modules["classifier"]._parameters for head in self.classifiers.values()]
         return [store["weight"] for store in stores], [store["bias"] for store in stores]
-
-    def every_parameter(self) -> list[Tensor]:
-        weights, biases = self.weights_and_biases()
-        return weights + biases

@@ -254,10 +254,10 @@ class TaskStore(nn.Module):
     def update_heads(self) -> None:
         self.step_gates = None
         heads = self.backbone.heads
-        heads.train_only(self.active_task)
+        heads.update(self.active_task)
         known = set(self.tasks if self.active_task is None else [*self.tasks, self.active_task])
         self.known_train_tasks_labels = heads.known_train_tasks_labels = known
-        self.max_class_label = max(heads.least_width, *map(torch.numel, heads.weights_and_biases()[1]))
+        self.max_class_label = heads.widest
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy is not in training, and a step's gates are part of a graph, which cannot be copied.

@@ -21,10 +21,10 @@ def head_group(optimizer: Optimizer, model: GatedModel) -> int:
 
 
 def enrol_task(optimizer: Optimizer, model: GatedModel, group: int, retired: list[Tensor]) -> list[Tensor]:
-    """Put the task's head and gates in `group` in place of earlier heads, and return what is its own."""
+    """Put the task's head and gates in `group` in place of `retired` ones, and return what is its own."""
     heads = model.backbone.heads
     # A head may be tied to a weight of the backbone, which stays.
-    gone = set(map(id, [*retired, *heads.replaced, *heads.every_parameter(), model.tuning]))
+    gone = set(map(id, [*retired, *heads.replaced, model.tuning]))
     gone -= set(map(id, model.backbone.tensors.values()))
     for each in optimizer.param_groups:
         each["params"] = [parameter for parameter in each["params"] if id(parameter) not in gone]

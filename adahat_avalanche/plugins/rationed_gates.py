@@ -1,11 +1,8 @@
 """Give each new task its ration of the free units."""
 
-import math
-from numbers import Integral
-
 from torch.optim import Optimizer
 
-from adahat_avalanche.arguments import require_between
+from adahat_avalanche.arguments import whole_number
 from adahat_avalanche.gating.ration import Ration, rationed_units
 from adahat_avalanche.plugins.task_gates import TaskGatesPlugin
 
@@ -16,14 +13,12 @@ class RationedGatesPlugin(TaskGatesPlugin):
     def __init__(self, s_max: float, expected_tasks: int | None) -> None:
         super().__init__(s_max)
         if expected_tasks is not None:
-            if not isinstance(expected_tasks, Integral) or isinstance(expected_tasks, bool):
-                raise ValueError(f"expected_tasks must be a whole number or None, not {expected_tasks!r}.")
-            require_between("expected_tasks", expected_tasks, 1, math.inf)
+            expected_tasks = whole_number("expected_tasks", expected_tasks)
         self.expected_tasks = expected_tasks
 
     def _ration(self, optimizer: Optimizer) -> Ration:
         model = self.model
         _, counts = model.usage()
-        units = rationed_units(model.plan, counts > 0, len(model.tasks), self.expected_tasks)
+        units = rationed_units(model.plan, counts > 0, len(model.finished), self.expected_tasks)
         held = {p for group in optimizer.param_groups for p in group["params"] if p.requires_grad}
         return Ration(units, [name for name, tensor in model.backbone.tensors.items() if tensor in held])

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from itertools import chain
 from typing import Any
 
 from avalanche.distributed import DistributedHelper
@@ -65,7 +66,7 @@ class TaskGatesPlugin(StepHooks):
                 task = model.active_task  # It was interrupted, and goes on.
         else:
             task = task_labels.task_to_train(experience)
-            if not model.tasks:
+            if not model.finished:
                 task_labels.require_task_labels(experience)
         self._place_gates(strategy, experience.dataset.train())
         return task
@@ -80,7 +81,7 @@ class TaskGatesPlugin(StepHooks):
         self._inputs = task_labels.probe_inputs(strategy)
         if self._head_group is None:
             self._head_group = head_group(strategy.optimizer, model)
-        retired = [*self._head, *model.backbone.heads.every_parameter()]
+        retired = list(chain(self._head, *model.backbone.heads.weights_and_biases()))
         if model.active_task not in (None, task):
             self._finish(strategy)  # It was interrupted, and keeps what it had learned.
         self._dataset, self._profiled = strategy.experience.dataset, False

@@ -1,70 +1,81 @@
-"""Task 250 against task 2, on the paper's MLP. The tasks are short, so that fixed costs show."""
+"""Task 250 against task 2, on the paper's MLP. Each task is stopped after a few steps."""
 
 import multiprocessing
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from statistics import median
 from typing import Any
 
 import psutil
+from avalanche.training import Naive
 
 from adahat_avalanche import AdaHAT, RationedHAT
 from adahat_avalanche.experiments.networks import paper_mlp
+from adahat_avalanche.experiments.permuted_mnist import permuted_mnist
 from timing.networks import Stopwatch, build, random_tasks
 from timing.turns import show
+from timing.whole_runs import BATCH_SIZE, with_fast_data
 
-_TASKS, _ROUNDS, _BATCH_SIZE, _STEPS = 250, 25, 128, 16
-_new = partial(build, network=partial(paper_mlp, 28 * 28), batch_size=_BATCH_SIZE)
+_TASKS, _ROUNDS, _STEPS = 250, 25, 16
+_new = partial(build, network=partial(paper_mlp, 28 * 28), batch_size=BATCH_SIZE)
 
 
-def _experiences() -> list[Any]:
-    return list(random_tasks(_TASKS + _ROUNDS, _STEPS * _BATCH_SIZE, 1, 28, 28).train_stream)
+class _FewSteps(Stopwatch):
+    def after_training_iteration(self, strategy: Any, **kwargs: Any) -> None:
+        super().after_training_iteration(strategy)
+        if len(self.steps) == _STEPS:
+            strategy.stop_training()
+
+
+def _tiny_tasks() -> list[Any]:
+    return list(random_tasks(_TASKS + _ROUNDS, _STEPS * BATCH_SIZE, 1, 28, 28).train_stream)
 
 
 def _start_step_and_end(strategy: Any, experience: Any) -> tuple[float, float, float]:
     """All that `train` does before its first step, its median step, and all that it does after the last."""
-    strategy.plugins.append(watch := Stopwatch())
+    strategy.plugins.append(watch := _FewSteps())
     called = time.perf_counter()
     strategy.train(experience)
     returned = time.perf_counter()
     strategy.plugins.remove(watch)
-    return (
-        watch.steps[0][0] - called,
-        median(end - start for start, end in watch.steps),
-        returned - watch.steps[-1][1],
-    )
+    step = median(end - start for start, end in watch.steps)
+    return watch.steps[0][0] - called, step, returned - watch.steps[-1][1]
 
 
 def times() -> None:
     """Medians over the tasks from 250 on, each timed in turn with the second task of a new strategy."""
-    experiences = _experiences()
-    for kind in (AdaHAT, RationedHAT):
+    mnist = list(permuted_mnist(_TASKS + _ROUNDS, 0).train_stream)
+    for kind, data, experiences in [
+        (AdaHAT, "Permuted MNIST", mnist),
+        (RationedHAT, "Permuted MNIST", mnist),
+        (AdaHAT, f"{_STEPS * BATCH_SIZE:,} examples a task", _tiny_tasks()),
+    ]:
         old, late, early = _new(kind), [], []
-        old.train(experiences[: _TASKS - 1])
-        for experience in experiences[_TASKS:]:
-            (young := _new(kind)).train(experiences[0])
+        for experience in experiences[: _TASKS - 1]:
+            _start_step_and_end(old, experience)
+        for experience in experiences[_TASKS - 1 :]:
+            _start_step_and_end(young := _new(kind), experiences[0])
             early.append(_start_step_and_end(young, experiences[1]))
             late.append(_start_step_and_end(old, experience))
         for place, part in enumerate(["start", "step", "end"]):
             at_250, at_2 = (median(timed[place] for timed in rounds) for rounds in (late, early))
-            show(f"`{kind.__name__}`, {part} of task {_TASKS}", at_250, "task 2", at_2)
+            show(f"`{kind.__name__}`, {part} of task {_TASKS}, {data}", at_250, "task 2", at_2)
 
 
 def memory() -> None:
-    for kind in (AdaHAT, RationedHAT):
+    for name, kind in {"Naive": with_fast_data(Naive), "AdaHAT": AdaHAT, "RationedHAT": RationedHAT}.items():
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             grown, state = process.submit(_growth, kind).result()
-        print(f"{kind.__name__}: the process grows by {grown / 1000:.1f} kB a task, ", end="")
-        print(f"whose tensors are {state / 1000:.1f} kB")
+        print(f"{name}: the process grows by {grown / 1000:.1f} kB a task, of tensors {state / 1000:.1f} kB")
 
 
-def _growth(kind: type) -> tuple[float, int]:
+def _growth(kind: Callable[..., Any]) -> tuple[float, int]:
     """Resident bytes per task from task 50 on, by when the allocator's pools have filled."""
     strategy, resident = _new(kind), []
-    for experience in _experiences()[:_TASKS]:
+    for experience in _tiny_tasks()[:_TASKS]:
         strategy.train(experience)
         resident.append(psutil.Process().memory_info().rss)
-    return (median(resident[-20:]) - median(resident[50:70])) / (
-        _TASKS - 70
-    ), strategy.model.summary().task_bytes
+    state = strategy.model.summary().task_bytes if hasattr(strategy.model, "summary") else 0
+    return (median(resident[-20:]) - median(resident[50:70])) / (_TASKS - 70), state
