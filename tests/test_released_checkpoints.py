@@ -28,3 +28,15 @@ def test_a_checkpoint_of_version_0_1_predicts_as_it_did_and_trains_on(name):
     strategy.model.forget(0)
     strategy.train(stream[1])
     assert set(strategy.model.infer_task(PROBE).tolist()) <= {1, 2}
+
+
+@pytest.mark.parametrize("name", ["rationed", "pretrained"])
+def test_a_checkpoint_of_version_0_2_predicts_as_it_did_and_trains_on(name):
+    expected = json.loads((RELEASED / "0.2-predictions.json").read_text())[name]
+    strategy = build(RationedHAT)
+    strategy.load(RELEASED / f"0.2-{name}.pt")
+    assert strategy.model.infer_task(PROBE).tolist() == expected["inferred"]
+    strategy.train(benchmark_of().train_stream[2])
+    for task, its_logits in enumerate(torch.tensor(expected["logits"])):
+        torch.testing.assert_close(logits(strategy, task), its_logits)
+        torch.testing.assert_close(strategy.model.export(task)(PROBE), its_logits)

@@ -73,9 +73,10 @@ def predict(arguments: Namespace) -> int:
     model = ImageModel.open(arguments.model)
     if arguments.task is None and (few := model.catalog.outweighed_tasks()):
         _warn(f"The tasks {few} learned from few images, and are often mistaken for others. Give --task.")
-    for each in model.predict(paths(), arguments.task, report):
-        cells = each.path, each.task, each.class_name, f"{each.probability:.3f}"
-        print(*map(printable, cells), sep="\t", flush=True)
+    with model.gated.constant_weights():
+        for each in model.predict(paths(), arguments.task, report):
+            cells = each.path, each.task, each.class_name, f"{each.probability:.3f}"
+            print(*map(printable, cells), sep="\t", flush=True)
     return status
 
 

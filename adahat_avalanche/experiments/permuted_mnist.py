@@ -37,7 +37,7 @@ def _task(digits: Any, task: int, shuffle: PixelsPermutation) -> Any:
     order = np.concatenate([np.flatnonzero(digits.targets == digit) for digit in classes])
     targets, tasks = digits.targets.numpy()[order], ConstantSequence(task, len(order))
     return TaskAwareSupervisedClassificationDataset(
-        [Subset(digits, order)],
+        [Subset(digits, order)],  # type: ignore[arg-type]
         data_attributes=[
             _Labels(targets, "targets"),
             _Labels(tasks, "targets_task_labels", use_in_getitem=True),

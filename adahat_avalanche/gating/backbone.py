@@ -1,6 +1,6 @@
 """A network bound to its plan: the forward pass under a task's gates."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
@@ -62,25 +62,31 @@ class Backbone:
     ) -> Tensor:
         """The task in training: soft or binary gates multiply the columns of the weights that read them."""
         gates = self.plan.by_gate(gained(units, tuning))
-        weights, forwards = shifted(self.plan, self.tensors, tuning), self._quick_forwards(narrowed)
-        for layer in self.plan.layers:
-            if layer.gate is not None and layer.gate_input:
-                module = self._modules[layer.weight]
-                forward = forwards.get(module) or module.forward
-                forwards[module] = partial(_on_gated_input, forward, layer, gates[layer.gate])
-            elif layer.gate is not None:
-                weights[layer.weight] = self.tensors[layer.weight] * layer.on_columns(gates[layer.gate])
-        with self.tensors.evaluating(self.pretrained_norms):
-            return self._run(x, task, weights, gates, forwards)
+        weights, hooks = shifted(self.plan, self.tensors, tuning), []
+        try:
+            for layer in self.plan.layers:
+                if layer.gate is not None and layer.gate_input:
+                    # A hook, because PyTorch's fused transformer layer steps aside for one.
+                    hook = partial(_gate_input, layer, gates[layer.gate])
+                    hooks.append(self._modules[layer.weight].register_forward_pre_hook(hook))
+                elif layer.gate is not None:
+                    weights[layer.weight] = self.tensors[layer.weight] * layer.on_columns(gates[layer.gate])
+            with self.tensors.evaluating(self.pretrained_norms):
+                return self._run(x, task, weights, gates, narrowed)
+        finally:
+            for handle in hooks:
+                handle.remove()
 
     def weights_of(self, state: TaskState) -> tuple[dict[str, Tensor], Tensor]:
         """Every tensor that a finished task runs on, and its gates. Nothing else can reach its logits."""
         shared = tuned(self.plan, masked(self.plan, self.tensors, state.rows, state.units), state.tuning)
         return shared | state.own.tensors(), gained(state.units, state.tuning)
 
-    def narrowed(self, rows: Tensor, units: Tensor, free: dict[str, Tensor] | None = None) -> Forwards:
-        """Quick kernels for a task with these rows and units: a finished one, or one that trains `free`."""
-        return self.quick_layers.narrowed(dict(self.plan.per_weight(rows, units, torch.logical_and)), free)
+    def narrowed(self, rows: Tensor, units: Tensor, learning: dict[str, Tensor] | None = None) -> Forwards:
+        """Quick kernels for a task with these rows and units: a finished one, unless some are `learning`."""
+        return self.quick_layers.narrowed(
+            dict(self.plan.per_weight(rows, units, torch.logical_and)), learning
+        )
 
     def run_finished(
         self,
@@ -91,7 +97,7 @@ class Backbone:
         narrowed: Forwards | None = None,
     ) -> Tensor:
         with self.tensors.evaluating():  # Replayed examples must not move its running statistics.
-            return self._run(x, task, weights, self.plan.by_gate(units), self._quick_forwards(narrowed or {}))
+            return self._run(x, task, weights, self.plan.by_gate(units), narrowed or {})
 
     def features(self, x: Tensor, weights: dict[str, Tensor]) -> Tensor:
         """What the head reads when every gate is open."""
@@ -112,12 +118,10 @@ class Backbone:
         with torch.autocast(x.device.type, enabled=False):
             return live_rows(self.plan, self.tensors, units, among, x, run)
 
-    def _quick_forwards(self, narrowed: Forwards) -> Forwards:
-        return self.quick_layers.whole | narrowed if self.quick else {}
-
     def _run(
-        self, x: Tensor, task: int, weights: dict[str, Tensor], gates: dict[str, Tensor], forwards: Forwards
+        self, x: Tensor, task: int, weights: dict[str, Tensor], gates: dict[str, Tensor], narrowed: Forwards
     ) -> Tensor:
+        forwards = self.quick_layers.whole | narrowed if self.quick else narrowed
         try:
             self.heads.request.append((task, gates.get(self.plan.head_gate or "")))
             with self.tensors.holding(weights), forwarding(forwards):
@@ -126,5 +130,8 @@ class Backbone:
             self.heads.request.clear()
 
 
-def _on_gated_input(forward: Callable[..., Tensor], layer: Layer, gate: Tensor, input: Tensor) -> Tensor:
-    return forward(input * layer.on_input(gate, input))
+def _gate_input(layer: Layer, gate: Tensor, module: nn.Module, args: tuple[Tensor]) -> Tensor:
+    x = args[0]
+    if x.is_nested:  # From a transformer with a padding mask, in evaluation.
+        return torch.nested.as_nested_tensor([part * layer.on_input(gate, part) for part in x.unbind()])
+    return x * layer.on_input(gate, x)

@@ -12,6 +12,7 @@ def forget(model: TaskStore, task: int) -> None:
     if model.active_task is not None:
         raise RuntimeError(f"Task {model.active_task} is still in training. Forget a task between tasks.")
     del model.finished[str(task)]
+    model.tally.clear()
     if str(task) in model.profiles:
         del model.profiles[str(task)]
     model.backbone.heads.remove(task)

@@ -9,13 +9,10 @@ from avalanche.models import MultiTaskModule
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from adahat_avalanche.equations import importance
 from adahat_avalanche.gating import forgetting, inference
 from adahat_avalanche.gating.loading import LoadableStore
-from adahat_avalanche.gating.narrowing import Narrowing
 from adahat_avalanche.gating.substitution import Forwards
 from adahat_avalanche.gating.summary import Summary, summarize
-from adahat_avalanche.randomness import preserved_randomness
 
 _Prepared = tuple[dict[str, Tensor], Tensor, Forwards]  # A finished task's weights, gates and quick kernels.
 _KEPT_WEIGHTS = 2**25  # How many `constant_weights` keeps masked, beyond the latest task's.
@@ -45,7 +42,7 @@ class GatedModel(LoadableStore, MultiTaskModule):
         super().__init__(net, head, pretrained)
         self._awaited: set[int] = set()
         self._awaited_width = 0
-        self._constant: dict[tuple[int, bool], _Prepared] | None = None
+        self._constant: dict[int, _Prepared] | None = None
         if example_input is not None:
             self.place_gates(example_input)
 
@@ -86,7 +83,7 @@ class GatedModel(LoadableStore, MultiTaskModule):
             # A plugin may train in evaluation mode, to hold batch statistics still; the gates learn anyway.
             in_step = self.step_gates is not None and torch.is_grad_enabled()
             units = self.gates() if self.training or in_step else self.units(task_label)
-            narrowed = self.narrowing.forwards if self.narrowing else {}
+            narrowed = self.work.forwards if self.work and self.backbone.quick else {}
             return self.backbone.run_gated(x, task_label, units, self.tuning, narrowed)
         if (
             task_label in self._awaited
@@ -136,10 +133,13 @@ class GatedModel(LoadableStore, MultiTaskModule):
 
     @contextmanager
     def constant_weights(self) -> Iterator[None]:
-        """Promise that no weight changes in this block, so that a task's are masked once, not per batch."""
+        """Promise that no weight changes in this block, so that a finished task is prepared only once.
+
+        Its weights are then not masked for each batch, and its closed units cost no arithmetic.
+        """
         outer = self._constant
         try:
-            self._constant = {}
+            self._constant = {} if outer is None or self.active_task is not None else outer
             yield
         finally:
             self._constant = outer
@@ -152,26 +152,13 @@ class GatedModel(LoadableStore, MultiTaskModule):
     def adaptation(self, experience: Any) -> None:
         """Nothing: heads come from `begin_task`, so that evaluating never changes the model."""
 
-    def narrow_training(self, x: Tensor, freeze: bool) -> None:
-        """Spare the rationed task in training the rows that its ration shuts out, as inputs `x` show them.
+    def update_heads(self) -> None:
+        super().update_heads()
+        if self._constant:  # A task has begun, ended, gone or been loaded, despite the promise.
+            self._constant.clear()
 
-        With `freeze`, rows in which no open weight is free get no gradient either.
-        """
-        task, ration, backbone = self.active_task, self.ration, self.backbone
-        if task is None or ration is None:
-            return
-        used_rows, used = self.usage()
-        rows = torch.ones_like(used_rows, dtype=torch.bool)
-        if not ration.all():
-            with preserved_randomness():
-                own, unrationed = (
-                    backbone.find_rows(x, task, units, self.tuning) for units in (ration, ration | True)
-                )
-            # A row that is silent even with every gate open, as behind a scale that starts at 0, may wake.
-            rows = own | ~unrationed | (used_rows > 0)
-        counts = self.plan.per_weight(used_rows * freeze, used, importance)
-        free = {name: count == 0 for name, count in counts}
-        self.narrowing = Narrowing(rows, backbone.narrowed(rows, ration, free))
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_constant": None}  # A copy would never leave the block.
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         # Avalanche moves the model at every experience. Finished tasks lie where the gates and heads do.
@@ -186,13 +173,12 @@ class GatedModel(LoadableStore, MultiTaskModule):
         kept, backbone = self._constant, self.backbone
         if kept is None:
             return *backbone.weights_of(self.state_of(task)), {}
-        if (key := (task, backbone.quick)) not in kept:
+        if task not in kept:
             if len(kept) * sum(layer.size for layer in self.plan.layers) > _KEPT_WEIGHTS:
                 kept.popitem()
             state = self.state_of(task)
-            narrowed = backbone.narrowed(state.rows, state.units) if backbone.quick else {}
-            kept[key] = *backbone.weights_of(state), narrowed
-        return kept[key]
+            kept[task] = *backbone.weights_of(state), backbone.narrowed(state.rows, state.units)
+        return kept[task]
 
     def _padded(self, logits: Tensor) -> Tensor:
         # What was evaluated must not change a training batch's width, and with it the rounding.

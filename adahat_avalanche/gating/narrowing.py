@@ -2,26 +2,16 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
-
-from adahat_avalanche.gating.substitution import Forwards
 
 Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # Of an input, a weight and a bias.
 _Choice = range | Tensor  # Neighbours, as a ration's units are, need no copy.
 
 # Leaving units out moves activations about. It must save this many multiplications for each that is moved.
 _SAVED_PER_MOVED = 200
-
-
-class Narrowing(NamedTuple):
-    """How a task trains: the rows that are computed, and the layers that leave the others out."""
-
-    rows: Tensor
-    forwards: Forwards
 
 
 class Narrowed:
@@ -60,6 +50,8 @@ class Narrowed:
         return rows * columns > 0 and saved * self._layer.weight[0, 0].numel() >= _SAVED_PER_MOVED * moved
 
     def __call__(self, input: Tensor) -> Tensor:
+        if input.is_nested:  # From a transformer with a padding mask. It cannot be indexed.
+            return self._product(input, self._layer.weight, self._layer.bias)
         x = _take(input, self._dim, self._columns)
         parts = [
             self._product(x, block, None) for block in (self._kept if self._constant else self._blocks())
@@ -88,6 +80,6 @@ def _choice(indices: Tensor) -> _Choice:
 def _take(tensor: Tensor, dim: int, choice: _Choice) -> Tensor:
     if isinstance(choice, range):
         return tensor if len(choice) == tensor.shape[dim] else tensor.narrow(dim, choice.start, len(choice))
-    if tensor.ndim == 4 and tensor.stride(1) == 1:  # Channels last, and it stays so.
+    if dim != -1 and tensor.ndim == 4 and tensor.stride(1) == 1 < tensor.stride(3):  # It stays channels last.
         return tensor.permute(0, 2, 3, 1).index_select(3 if dim else 0, choice).permute(0, 3, 1, 2)
     return tensor.index_select(dim, choice)

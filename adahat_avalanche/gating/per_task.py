@@ -26,13 +26,16 @@ class Tally:
     """How many tasks use each row and each gated unit. A task is counted once, when it is first seen."""
 
     def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
         self._counted: list[TaskState] = []
         self._counts = torch.zeros(())
 
     def of(self, states: list[TaskState], without: TaskState | None) -> Tensor:
         """The counts for all rows, then for all units; 0 for no states."""
-        if states[: len(self._counted)] != self._counted:  # One has been forgotten, trained again or loaded.
-            self._counted, self._counts = [], torch.zeros(())
+        if states[: len(self._counted)] != self._counted:  # One has been trained again, or loaded.
+            self.clear()
         if new := states[len(self._counted) :]:
             counts = summative_attention(torch.stack([_flags(state) for state in new]))
             self._counted, self._counts = states, counts + self._counts.to(counts)

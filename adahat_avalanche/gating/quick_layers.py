@@ -1,7 +1,8 @@
 """Quicker `forward`s for a network's plain linear layers and convolutions."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import partial
+from typing import TypeGuard
 
 from torch import Tensor, nn
 
@@ -14,31 +15,28 @@ from adahat_avalanche.gating.substitution import Forwards
 class QuickLayers:
     def __init__(self, modules: Mapping[str, nn.Module]) -> None:
         """`modules` are named by their weights."""
-        self._layers = dict(_plain(modules))
+        self._layers = {name: module for name, module in modules.items() if _is_plain(module)}
         self.whole: Forwards = {
             layer: partial(_forward, layer, _product(layer))
             for layer in self._layers.values()
             if (has_centre_tap(layer) if isinstance(layer, nn.Conv2d) else gains_from_onednn(layer.weight))
         }
 
-    def narrowed(self, used: Mapping[str, Tensor], free: Mapping[str, Tensor] | None = None) -> Forwards:
-        """For the layers that gain from leaving out all but the `used` weights. Only `free` ones learn."""
+    def narrowed(self, used: Mapping[str, Tensor], learning: Mapping[str, Tensor] | None) -> Forwards:
+        """For the layers that gain from leaving out all but the `used` weights. Both are flags, by weight."""
         forwards: Forwards = {}
         for name, layer in self._layers.items():
             if Narrowed.may_pay(layer):
                 flags = _rows_by_columns(used[name], layer)
-                learning = None if free is None else (flags & _rows_by_columns(free[name], layer)).any(1)
-                if (forward := Narrowed(layer, _product(layer), flags, learning)).pays:
+                rows = None if learning is None else (flags & _rows_by_columns(learning[name], layer)).any(1)
+                if (forward := Narrowed(layer, _product(layer), flags, rows)).pays:
                     forwards[layer] = forward
         return forwards
 
 
-def _plain(modules: Mapping[str, nn.Module]) -> Iterator[tuple[str, nn.Linear | nn.Conv2d]]:
-    for name, module in modules.items():
-        # By exact type, because a subclass may do anything.
-        known = type(module) is nn.Linear or (type(module) is nn.Conv2d and module.groups == 1)
-        if known and isinstance(module, nn.Linear | nn.Conv2d) and "forward" not in vars(module):
-            yield name, module
+def _is_plain(module: nn.Module) -> TypeGuard[nn.Linear | nn.Conv2d]:
+    # By exact type, because a subclass may do anything.
+    return type(module) is nn.Linear or (type(module) is nn.Conv2d and module.groups == 1)
 
 
 def _product(layer: nn.Linear | nn.Conv2d) -> Product:

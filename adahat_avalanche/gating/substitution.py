@@ -89,17 +89,15 @@ class Slots(Mapping[str, Tensor]):
 
 @contextmanager
 def forwarding(forwards: Forwards) -> Iterator[None]:
-    """Within the block, these modules run these functions. Their hooks still fire."""
-    patched = {module: vars(module)["forward"] for module in forwards if "forward" in vars(module)}
+    """Within the block, these modules run these functions, unless one has been given a `forward` already."""
+    plain = [module for module in forwards if "forward" not in vars(module)]
     try:
-        for module, forward in forwards.items():
-            vars(module)["forward"] = forward
+        for module in plain:
+            vars(module)["forward"] = forwards[module]
         yield
     finally:
-        for module in forwards:
+        for module in plain:
             vars(module).pop("forward", None)
-        for module, forward in patched.items():
-            vars(module)["forward"] = forward
 
 
 def call(net: nn.Module, x: Tensor, task: int) -> Tensor:

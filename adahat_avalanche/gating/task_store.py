@@ -7,25 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from adahat_avalanche.equations import (
-    EMBEDDING_LIMIT,
-    attention,
-    binary_attention,
-    importance,
-)
+from adahat_avalanche.equations import EMBEDDING_LIMIT, attention, binary_attention, importance
 from adahat_avalanche.gating.backbone import Backbone
 from adahat_avalanche.gating.fresh import redraw
 from adahat_avalanche.gating.heads import TaskHeads
 from adahat_avalanche.gating.inspection import inspect
-from adahat_avalanche.gating.narrowing import Narrowing
 from adahat_avalanche.gating.per_task import PerTask, Tally
 from adahat_avalanche.gating.plan import Plan
-from adahat_avalanche.gating.pretrained import (
-    OPEN_EMBEDDING,
-    pretrained_flags,
-    submodule_names,
-)
+from adahat_avalanche.gating.pretrained import OPEN_EMBEDDING, pretrained_flags, submodule_names
 from adahat_avalanche.gating.ration import Ration
+from adahat_avalanche.gating.rationed_work import RationedWork
 from adahat_avalanche.gating.settled import Settled
 from adahat_avalanche.gating.starting_point import StartingPoint
 from adahat_avalanche.gating.substitution import device_of
@@ -68,9 +59,9 @@ class TaskStore(nn.Module):
         self.scale = 400.0  # s of Eq. 1, which training anneals
         self.step_gates: Tensor | None = None  # The soft gates of the step under way, computed once.
         self.settled: Settled | None = None  # Held during training only.
-        self.narrowing: Narrowing | None = None  # Of a rationed task in training.
+        self.work: RationedWork | None = None  # Of the task in training, if it needs only part.
         self._start: StartingPoint | None = None
-        self._tally = Tally()
+        self.tally = Tally()
         self._chosen_head = head
         self._backbone: Backbone | None = None
 
@@ -136,7 +127,7 @@ class TaskStore(nn.Module):
     def usage(self) -> tuple[Tensor, Tensor]:
         """How many tasks other than the one in training use each row, and each gated unit."""
         states: list[Any] = list(self.finished.values())
-        counts = self._tally.of(states, without=getattr(self.finished, str(self.active_task), None))
+        counts = self.tally.of(states, without=getattr(self.finished, str(self.active_task), None))
         rows, units = self.pretrained_flags()
         counts = torch.cat([rows, units]) + counts.to(rows.device)
         return counts[: len(rows)], counts[len(rows) :]
@@ -150,7 +141,7 @@ class TaskStore(nn.Module):
         if self.active_task not in (None, task):
             raise RuntimeError(f"Task {self.active_task} is still in training. Call `finish_task` first.")
         self.settled = self.settled or Settled(self.backbone)
-        self._start, self.narrowing = StartingPoint(self, task, self.settled), None
+        self._start, self.work = StartingPoint(self, task, self.settled), None
         if not self.known_train_tasks_labels:
             self.origin = Copies(self.backbone.own_tensors())
         if self.active_task is None and str(task) in self.finished:
@@ -200,7 +191,7 @@ class TaskStore(nn.Module):
             self.begin_task(task, self.backbone.heads.classes(task).nonzero().flatten().tolist() or [0])
         self._require_sound(task)
         with preserved_randomness():
-            among = self.narrowing and self.narrowing.rows
+            among = self.work and self.work.rows
             rows = self.backbone.find_rows(x, task, self.units(task), self.tuning, among)
         self.finished[str(task)] = TaskState(self.embedding, rows, self.tuning, self.backbone.own_tensors())
         self.state_of(task).no_input = x.new_empty(0, *x.shape[1:])
@@ -218,7 +209,7 @@ class TaskStore(nn.Module):
         self._end_training()
 
     def _end_training(self) -> None:
-        self._start = self.narrowing = None
+        self._start = self.work = None
         self.update_heads()
         self.settle()
 
@@ -230,7 +221,7 @@ class TaskStore(nn.Module):
         """Undo any change, since `settle`, to what tasks other than the one in training use."""
         if self.settled is not None:
             self.settled.restore(*self.usage())
-            active = self.backbone.heads.classifiers._modules.get(str(self.active_task))
+            active = getattr(self.backbone.heads.classifiers, str(self.active_task), None)
             self.settled.restore_heads(but=[] if active is None else list(active.parameters()))
 
     def _require_sound(self, task: int) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import huggingface_hub
 import timm
+import torch
 from torch import nn
 
 from adahat_avalanche.images.catalog import SMALL, Catalog
@@ -49,8 +50,11 @@ def timm_config(name: str) -> Any:
 
 def build(catalog: Catalog, download: bool) -> nn.Module:
     """The network, with its pretrained weights if they are to be downloaded and not loaded afterwards."""
-    if not catalog.pretrained:
-        return _small_network()
+    net = _timm_network(catalog, download) if catalog.pretrained else _small_network()
+    return net.to(memory_format=torch.channels_last)  # Up to twice as fast.
+
+
+def _timm_network(catalog: Catalog, download: bool) -> nn.Module:
     config = timm_config(catalog.backbone)
     if not download:
         return timm.create_model(catalog.backbone, num_classes=2)

@@ -131,10 +131,11 @@ def _teach(model: ImageModel, lesson: Lesson, classes: Classes, stage: Stage) ->
 
     model.tasks[name] = task = Task(label, list(classes), _count(to_train), _count(held_out))
     advance = stage("Scoring", task.held_out)
-    for class_name, paths in held_out.items():
-        for prediction in model.predict(paths, name):
-            task.correct += prediction.class_name == class_name
-            advance()
+    with model.gated.constant_weights():
+        for class_name, paths in held_out.items():
+            for prediction in model.predict(paths, name):
+                task.correct += prediction.class_name == class_name
+                advance()
 
 
 def _count(classes: Classes) -> int:

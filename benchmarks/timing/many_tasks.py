@@ -1,5 +1,7 @@
 """Task 250 against task 2, on the paper's MLP. Each task is stopped after a few steps."""
 
+import ctypes
+import gc
 import multiprocessing
 import time
 from collections.abc import Callable
@@ -11,7 +13,7 @@ from typing import Any
 import psutil
 from avalanche.training import Naive
 
-from adahat_avalanche import AdaHAT, RationedHAT
+from adahat_avalanche import AdaHAT, GatedModel, RationedHAT
 from adahat_avalanche.experiments.networks import paper_mlp
 from adahat_avalanche.experiments.permuted_mnist import permuted_mnist
 from timing.networks import Stopwatch, build, random_tasks
@@ -67,15 +69,31 @@ def times() -> None:
 def memory() -> None:
     for name, kind in {"Naive": with_fast_data(Naive), "AdaHAT": AdaHAT, "RationedHAT": RationedHAT}.items():
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            grown, state = process.submit(_growth, kind).result()
-        print(f"{name}: the process grows by {grown / 1000:.1f} kB a task, of tensors {state / 1000:.1f} kB")
+            sizes = process.submit(_bytes_per_task, kind).result()
+        print(
+            name, "grows, for each task:", *(f"{size / 1000:.1f} kB {what};" for what, size in sizes.items())
+        )
 
 
-def _growth(kind: Callable[..., Any]) -> tuple[float, int]:
-    """Resident bytes per task from task 50 on, by when the allocator's pools have filled."""
-    strategy, resident = _new(kind), []
-    for experience in _tiny_tasks()[:_TASKS]:
+def _bytes_per_task(kind: Callable[..., Any]) -> dict[str, float]:
+    """From task 50 on, by when the allocator's pools have filled."""
+    strategy, experiences = _new(kind), _tiny_tasks()
+    strategy.train(experiences[:50])
+    before = _memory()
+    for experience in experiences[50:_TASKS]:
         strategy.train(experience)
-        resident.append(psutil.Process().memory_info().rss)
-    state = strategy.model.summary().task_bytes if hasattr(strategy.model, "summary") else 0
-    return (median(resident[-20:]) - median(resident[50:70])) / (_TASKS - 70), state
+    grown = {what: (size - before[what]) / (_TASKS - 50) for what, size in _memory().items()}
+    return grown | {
+        "of tensors": strategy.model.summary().task_bytes if isinstance(strategy.model, GatedModel) else 0
+    }
+
+
+class _HeapStatistics(ctypes.Structure):
+    _fields_ = [("counters", ctypes.c_size_t * 10)]  # glibc's mallinfo2
+
+
+def _memory() -> dict[str, int]:
+    gc.collect()
+    (statistics := ctypes.CDLL("libc.so.6").mallinfo2).restype = _HeapStatistics
+    *_, mapped, _, _, in_use, _, _ = statistics().counters
+    return {"resident": psutil.Process().memory_info().rss, "allocated": mapped + in_use}

@@ -234,3 +234,14 @@ def test_distinct_gives_sorted_python_ints(labels):
     assert values == [2, 7]
     assert {type(value) for value in values} == {int}
     assert distinct(DataAttribute(labels, "targets").subset([])) == []
+
+
+def test_batches_that_were_read_together_can_each_be_edited_in_place():
+    source = torch.randn(12, 3)
+    shift = torch.ones(3, requires_grad=True)
+    losses = []
+    for x, _ in batches(TensorDataset(source, torch.arange(12)), 4):
+        x += shift
+        losses.append(x.square().sum())
+    sum(losses).backward()
+    torch.testing.assert_close(shift.grad, 2 * (source + 1).sum(0))
