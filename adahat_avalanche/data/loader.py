@@ -79,8 +79,12 @@ class FastLoader:
         at_once, waiting = _batches_at_once(sampler, reader), iter(sampler)
         while group := [list(positions) for positions in islice(waiting, at_once)]:
             columns, sizes = reader.read(np.fromiter(chain(*group), np.int64)), list(map(len, group))
-            # This kind of split gives tensors that may be edited in place, as a stock batch may.
-            yield from map(list, zip(*(c.unsafe_split_with_sizes(sizes) for c in columns), strict=True))
+            if len(group) == 1:
+                yield columns
+                continue
+            # Copies, since a view would keep the others alive, and its alignment change a product's rounding.
+            for batch in zip(*(column.split_with_sizes(sizes) for column in columns), strict=True):
+                yield [tensor.clone() for tensor in batch]
 
     def __getattr__(self, name: str) -> Any:
         """Show the stock loader's settings to plugins that look for them."""

@@ -107,16 +107,14 @@ class Backbone:
             self.run_finished(x, 0, weights, every_unit)
         return read[0].reshape(len(x), -1, self.heads.in_features).mean(1)
 
-    def find_rows(
-        self, x: Tensor, task: int, units: Tensor, tuning: Tensor | None, among: Tensor | None = None
-    ) -> Tensor:
+    def find_rows(self, x: Tensor, task: int, units: Tensor, tuning: Tensor | None) -> Tensor:
         def run(x: Tensor, weights: dict[str, Tensor]) -> Tensor:
             return self.run_finished(
                 x.clone(), task, tuned(self.plan, weights, tuning), gained(units, tuning)
             )
 
         with torch.autocast(x.device.type, enabled=False):
-            return live_rows(self.plan, self.tensors, units, among, x, run)
+            return live_rows(self.plan, self.tensors, units, x, run)
 
     def _run(
         self, x: Tensor, task: int, weights: dict[str, Tensor], gates: dict[str, Tensor], narrowed: Forwards

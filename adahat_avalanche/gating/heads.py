@@ -33,6 +33,7 @@ class TaskHeads(MultiHeadClassifier):
         self.replaced = list(original.parameters())  # An optimizer built beforehand knows these.
         # A script may count on the classifier's old width, in its class weights for instance.
         self.least_width = 0 if isinstance(original, GROWING) else len(linear.weight)
+        self.widest = self.least_width
         self.to(self.replaced[0])
 
     def forward(self, x: Tensor, task_labels: Any = None, task_label: Any = None) -> Tensor:

@@ -44,18 +44,13 @@ def masked(plan: Plan, weights: Mapping[str, Tensor], rows: Tensor, units: Tenso
     return {name: torch.where(mask, weights[name], 0.0) for name, mask in masks}
 
 
-def live_rows(
-    plan: Plan, weights: Mapping[str, Tensor], units: Tensor, among: Tensor | None, x: Tensor, run: Run
-) -> Tensor:
-    """One flag for each row of each layer. Zeroing the others leaves the logits of `x` as they are.
-
-    Rows that are not `among` the given ones count as 0 already.
-    """
-    every_row = units.new_ones(sum(plan.row_counts)) if among is None else among.clone()
+def live_rows(plan: Plan, weights: Mapping[str, Tensor], units: Tensor, x: Tensor, run: Run) -> Tensor:
+    """One flag for each row of each layer. Zeroing the others leaves the logits of `x` as they are."""
+    every_row = units.new_ones(sum(plan.row_counts))
     if not plan.layers:
         return every_row
     # Half of the batch finds the rows, so that the other half can show a row that it missed.
-    rows = every_row & _rows_with_a_gradient(plan, weights, units, every_row, partial(run, x[::2]))
+    rows = _rows_with_a_gradient(plan, weights, units, every_row, partial(run, x[::2]))
     with torch.no_grad():
         expected = run(x, masked(plan, weights, every_row, units))
 
@@ -67,10 +62,10 @@ def live_rows(
         # Some layer needs rows that have no gradient, as weight normalisation does. Only it keeps them.
         kept = every_row
         for (_, found), (_, trial) in zip(plan.by_layer(rows), plan.by_layer(kept), strict=True):
-            if not torch.equal(found, before := trial.clone()):
+            if not found.all():
                 trial.copy_(found)
                 if not harmless(kept):
-                    trial.copy_(before)
+                    trial.fill_(True)
         return kept
 
 

@@ -70,7 +70,7 @@ class LoadableStore(TaskStore):
         self.backbone.heads.resize(layout.head_widths)
         if self.active_task != layout.active_task:
             self._start = None
-        self.active_task, self.work = layout.active_task, None
+        self.active_task, self.narrowed = layout.active_task, {}  # The ration may be another.
         self.update_heads()
 
 

@@ -83,7 +83,7 @@ class GatedModel(LoadableStore, MultiTaskModule):
             # A plugin may train in evaluation mode, to hold batch statistics still; the gates learn anyway.
             in_step = self.step_gates is not None and torch.is_grad_enabled()
             units = self.gates() if self.training or in_step else self.units(task_label)
-            narrowed = self.work.forwards if self.work and self.backbone.quick else {}
+            narrowed = self.narrowed if self.backbone.quick else {}
             return self.backbone.run_gated(x, task_label, units, self.tuning, narrowed)
         if (
             task_label in self._awaited
@@ -135,7 +135,7 @@ class GatedModel(LoadableStore, MultiTaskModule):
     def constant_weights(self) -> Iterator[None]:
         """Promise that no weight changes in this block, so that a finished task is prepared only once.
 
-        Its weights are then not masked for each batch, and its closed units cost no arithmetic.
+        Without gradients, its weights are then not masked for each batch, and its closed units cost nothing.
         """
         outer = self._constant
         try:
@@ -171,7 +171,7 @@ class GatedModel(LoadableStore, MultiTaskModule):
 
     def _prepared(self, task: int) -> _Prepared:
         kept, backbone = self._constant, self.backbone
-        if kept is None:
+        if kept is None or torch.is_grad_enabled():  # A graph can be walked back only once.
             return *backbone.weights_of(self.state_of(task)), {}
         if task not in kept:
             if len(kept) * sum(layer.size for layer in self.plan.layers) > _KEPT_WEIGHTS:

@@ -16,10 +16,9 @@ from adahat_avalanche.gating.per_task import PerTask, Tally
 from adahat_avalanche.gating.plan import Plan
 from adahat_avalanche.gating.pretrained import OPEN_EMBEDDING, pretrained_flags, submodule_names
 from adahat_avalanche.gating.ration import Ration
-from adahat_avalanche.gating.rationed_work import RationedWork
 from adahat_avalanche.gating.settled import Settled
 from adahat_avalanche.gating.starting_point import StartingPoint
-from adahat_avalanche.gating.substitution import device_of
+from adahat_avalanche.gating.substitution import Forwards, device_of
 from adahat_avalanche.gating.task_state import Copies, TaskState
 from adahat_avalanche.gating.tuning import tuning_size
 from adahat_avalanche.randomness import preserved_randomness
@@ -59,7 +58,7 @@ class TaskStore(nn.Module):
         self.scale = 400.0  # s of Eq. 1, which training anneals
         self.step_gates: Tensor | None = None  # The soft gates of the step under way, computed once.
         self.settled: Settled | None = None  # Held during training only.
-        self.work: RationedWork | None = None  # Of the task in training, if it needs only part.
+        self.narrowed: Forwards = {}  # Quick kernels for the task in training.
         self._start: StartingPoint | None = None
         self.tally = Tally()
         self._chosen_head = head
@@ -141,7 +140,7 @@ class TaskStore(nn.Module):
         if self.active_task not in (None, task):
             raise RuntimeError(f"Task {self.active_task} is still in training. Call `finish_task` first.")
         self.settled = self.settled or Settled(self.backbone)
-        self._start, self.work = StartingPoint(self, task, self.settled), None
+        self._start, self.narrowed = StartingPoint(self, task, self.settled), {}
         if not self.known_train_tasks_labels:
             self.origin = Copies(self.backbone.own_tensors())
         if self.active_task is None and str(task) in self.finished:
@@ -191,8 +190,7 @@ class TaskStore(nn.Module):
             self.begin_task(task, self.backbone.heads.classes(task).nonzero().flatten().tolist() or [0])
         self._require_sound(task)
         with preserved_randomness():
-            among = self.work and self.work.rows
-            rows = self.backbone.find_rows(x, task, self.units(task), self.tuning, among)
+            rows = self.backbone.find_rows(x, task, self.units(task), self.tuning)
         self.finished[str(task)] = TaskState(self.embedding, rows, self.tuning, self.backbone.own_tensors())
         self.state_of(task).no_input = x.new_empty(0, *x.shape[1:])
         self._hold_ration(None)
@@ -209,7 +207,7 @@ class TaskStore(nn.Module):
         self._end_training()
 
     def _end_training(self) -> None:
-        self._start = self.work = None
+        self._start, self.narrowed = None, {}
         self.update_heads()
         self.settle()
 

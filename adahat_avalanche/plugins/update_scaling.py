@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from adahat_avalanche.arguments import require_between
 from adahat_avalanche.gating import GatedModel
 from adahat_avalanche.gating.ration import free_column_shares
-from adahat_avalanche.gating.rationed_work import rationed_work
+from adahat_avalanche.gating.rationed_work import rationed_forwards
 from adahat_avalanche.plugins import task_labels
 from adahat_avalanche.plugins.rates import RatePlugin
 from adahat_avalanche.rules import AdaptiveRule, ConstantRule
@@ -38,7 +38,7 @@ class UpdateScalingPlugin(RatePlugin):
         full = not len(units) or (units > 0).float().mean() >= _FULL
         self.rule = AdaptiveRule(self.plasticity, epsilon=1) if self.plasticity and full else ConstantRule(0)
         super().before_training_exp(strategy)
-        model.work = rationed_work(model, task_labels.probe_inputs(strategy), self.rule.freezes)
+        model.narrowed = rationed_forwards(model, task_labels.probe_inputs(strategy), self.rule.freezes)
         boosts = _boosts(model, rows > 0, units > 0)
         protection = {model.backbone.tensors[name]: rate for name, rate in self._rates()}
         self._step_rates: dict[Tensor, Tensor] = {}

@@ -1,4 +1,4 @@
-"""What the gates cost in large networks. Both sides read whole batches, and use fused Adam."""
+"""What the gates cost in large networks. Both sides use fused Adam."""
 
 import time
 from collections.abc import Callable
@@ -54,36 +54,45 @@ def random_tasks(tasks: int, examples: int, *shape: int, tested: int | None = No
 
 
 def steps() -> None:
-    """The median step, from the second task on."""
+    """The median step of tasks 2 to 5. With `expected_tasks=1` those meet a full network."""
+    kinds = {
+        "`Naive`": Naive,
+        "`AdaHAT` step": AdaHAT,
+        "`RationedHAT` step": RationedHAT,
+        "`RationedHAT` step, all units in use": partial(RationedHAT, expected_tasks=1),
+    }
     for name, (network, side, batch_size) in list(NETWORKS.items())[:-1]:
-        strategies = [build(kind, network, batch_size) for kind in (Naive, AdaHAT, RationedHAT)]
-        watches = [Stopwatch() for _ in strategies]
-        for strategy, watch in zip(strategies, watches, strict=True):
-            strategy.plugins.append(watch)
-        for experience in random_tasks(5, 8 * batch_size, 3, side, side).train_stream:
+        watches = {work: Stopwatch() for work in kinds}
+        strategies = [
+            build(partial(kinds[work], plugins=[watches[work]]), network, batch_size) for work in kinds
+        ]
+        for experience in random_tasks(5, 6 * batch_size, 3, side, side).train_stream:
             for strategy in strategies:
                 strategy.train(experience)
-        ungated, *gated = (median(end - start for start, end in watch.steps[8:]) for watch in watches)
-        for strategy, its_time in zip(strategies[1:], gated, strict=True):
-            show(f"`{type(strategy).__name__}` step, {name}", its_time, "`Naive`", ungated)
+        times = {
+            work: median(end - start for start, end in watch.steps[6:]) for work, watch in watches.items()
+        }
+        for work in list(kinds)[1:]:
+            show(f"{work}, {name}", times[work], "`Naive`", times["`Naive`"])
 
 
 def testing() -> None:
-    """`eval` on the first of two tasks, and the model called on one batch."""
+    """`eval` on 16 batches, and one call. `AdaHAT` has barely trained, so half of its units are open."""
     for name, (network, side, batch_size) in NETWORKS.items():
-        benchmark = random_tasks(2, 2 * batch_size, 3, side, side, tested=16 * batch_size)
-        gated, ungated = (build(kind, network, batch_size) for kind in (AdaHAT, with_fast_data(Naive)))
-        for strategy in (gated, ungated):
+        benchmark = random_tasks(1, 2 * batch_size, 3, side, side, tested=16 * batch_size)
+        kinds = AdaHAT, partial(RationedHAT, expected_tasks=1), with_fast_data(Naive)
+        half, _, ungated = strategies = [build(kind, network, batch_size) for kind in kinds]
+        for strategy in strategies:
             strategy.train(benchmark.train_stream)
-        test = benchmark.test_stream[0]
-        ours, theirs = medians(partial(gated.eval, test), partial(ungated.eval, test), rounds=9)
-        show(f"`eval`, {name}", ours, "`Naive`", theirs)
+        *ours, theirs = medians(*(partial(s.eval, benchmark.test_stream[0]) for s in strategies), rounds=7)
+        for opened, its_time in zip(["half", "all"], ours, strict=True):
+            show(f"`eval`, {opened} open, {name}", its_time, "`Naive`", theirs)
 
         x = torch.randn(batch_size, 3, side, side)
-        calls = partial(gated.model.eval(), x, 0), partial(ungated.model.eval(), x)
+        calls = partial(half.model.eval(), x, 0), partial(ungated.model.eval(), x)
         with torch.no_grad():
-            ours, theirs = medians(*calls, rounds=21)
-            show(f"`model(x, task)`, {name}", ours, "ungated", theirs)
-            with gated.model.constant_weights():
-                ours, theirs = medians(*calls, rounds=21)
-            show(f"`model(x, task)` within `constant_weights()`, {name}", ours, "ungated", theirs)
+            plain, theirs = medians(*calls, rounds=21)
+            show(f"`model(x, task)`, {name}", plain, "ungated", theirs)
+            with half.model.constant_weights():
+                prepared, theirs = medians(*calls, rounds=21)
+            show(f"`model(x, task)` within `constant_weights()`, {name}", prepared, "ungated", theirs)

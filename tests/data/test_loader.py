@@ -236,11 +236,12 @@ def test_distinct_gives_sorted_python_ints(labels):
     assert distinct(DataAttribute(labels, "targets").subset([])) == []
 
 
-def test_batches_that_were_read_together_can_each_be_edited_in_place():
+def test_batches_that_were_read_together_each_own_their_memory():
     source = torch.randn(12, 3)
     shift = torch.ones(3, requires_grad=True)
     losses = []
     for x, _ in batches(TensorDataset(source, torch.arange(12)), 4):
+        assert x.untyped_storage().nbytes() == x.nbytes
         x += shift
         losses.append(x.square().sum())
     sum(losses).backward()

@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scenes import benchmark_of, bits, build, on
+from scenes import benchmark_of, bits, build, logits, on
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -107,7 +107,7 @@ def test_a_rationed_task_learns_what_it_would_with_all_the_arithmetic(name, opti
         return strategy.model.state_dict(), work
 
     narrowed, its_work = train([])
-    whole, all_work = train([on("before_training_epoch", lambda s: setattr(s.model, "work", None))])
+    whole, all_work = train([on("before_training_epoch", lambda s: setattr(s.model, "narrowed", {}))])
     torch.testing.assert_close(narrowed, whole, rtol=1e-5, atol=1e-7, equal_nan=False)
     assert its_work < all_work
 
@@ -140,16 +140,15 @@ def test_evaluation_skips_closed_units_and_repeats_bit_for_bit(kind):
     assert operations(lambda: strategy.eval(test)) < 0.6 * operations(lambda: strategy.model(x, 0))
 
 
-def test_a_row_that_training_left_out_stays_out_of_the_finished_task():
+def test_a_row_that_has_lost_a_maximum_so_far_is_still_trained():
     torch.manual_seed(0)
     net = nn.Sequential(nn.Linear(600, 1600), Maxout(), nn.Linear(200, 3)).double()
     benchmark, outputs = tasks_of((600,)), []
     test = benchmark.test_stream[1]
-    last_look = on("after_training_epoch", lambda s: outputs.append(evaluated(s, test)))
-    strategy = build(RationedHAT, net, plugins=[last_look], train_mb_size=4)
-    strategy.train(benchmark.train_stream[1])
     x = torch.stack([x for x, *_ in test.dataset])
-    torch.testing.assert_close(strategy.model(x, 1), outputs[-1])
+    look = on("after_training_epoch", lambda s: outputs.append((evaluated(s, test), s.model.eval()(x, 1))))
+    build(RationedHAT, net, plugins=[look], train_mb_size=4, train_epochs=1).train(benchmark.train_stream[1])
+    torch.testing.assert_close(*outputs[0])
 
 
 @pytest.mark.parametrize("hooked", [False, True])
@@ -181,10 +180,13 @@ def test_constant_weights_do_not_outlive_a_change_or_a_copy():
     model, x = strategy.model, torch.randn(4, 600)
     strategy.train(benchmark.train_stream[0])
     with model.constant_weights():
-        model(x, 0)
+        logits(strategy, 0, x)
         twin = copy.deepcopy(model)
+        for _ in range(2):
+            model(x, 0).sum().backward()
         strategy.train(benchmark.train_stream[0])
-        retrained = model(x, 0)
+        retrained = logits(strategy, 0, x)
     torch.testing.assert_close(retrained, model(x, 0))
-    twin.net[0].weight.data.zero_()
-    torch.testing.assert_close(twin(x, 0), twin(0 * x, 0))
+    with torch.no_grad():
+        twin.net[0].weight.zero_()
+        torch.testing.assert_close(twin(x, 0), twin(0 * x, 0))
