@@ -40,6 +40,7 @@ class TaskGatesPlugin(StepHooks):
         self._head_group: int | None = None
         self._head: list[Tensor] = []
         self._dataset: Any = None  # Of the task in training.
+        self._inputs: Tensor | None = None
         self._profiled = False
         self._batch = self._batches = 0
         self._random_state = random_state()  # It may join a strategy during `before_eval`.
@@ -78,13 +79,13 @@ class TaskGatesPlugin(StepHooks):
         # This is the last callback before Avalanche looks for new parameters, and fails to group them.
         task = self.prepare(strategy, strategy.experience)
         model = self.model = strategy.model
-        self._inputs = task_labels.probe_inputs(strategy)
         if self._head_group is None:
             self._head_group = head_group(strategy.optimizer, model)
         retired = list(chain(self._head, *model.backbone.heads.weights_and_biases()))
         if model.active_task not in (None, task):
             self._finish(strategy)  # It was interrupted, and keeps what it had learned.
         self._dataset, self._profiled = strategy.experience.dataset, False
+        self._inputs = task_labels.probe_inputs(strategy)
         model.begin_task(
             task, task_labels.classes_in(strategy.adapted_dataset), self._ration(strategy.optimizer)
         )
@@ -133,13 +134,13 @@ class TaskGatesPlugin(StepHooks):
     def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
         super().after_training_exp(strategy)
         self._finish(strategy)
-        del self._inputs
 
     def _finish(self, strategy: Any) -> None:
         task = self.model.active_task
-        self.model.finish_task(self._inputs)
+        # Of a task that was interrupted under another strategy, this one has no inputs.
+        self.model.finish_task(task_labels.probe_inputs(strategy) if self._inputs is None else self._inputs)
         self._profile(strategy, task)
-        self._dataset = None
+        self._dataset = self._inputs = None
 
     def profile_as_it_stands(self, strategy: Any) -> None:
         """Let the task in training be inferred too, for an evaluation in the middle of it."""

@@ -19,11 +19,15 @@ BATCH_SIZE, EPOCHS = 128, 2
 
 
 def run(
-    kind: Callable[..., Any], benchmark: Any, accuracies: list[float], fused: bool | None = None
+    kind: Callable[..., Any],
+    benchmark: Any,
+    accuracies: list[float],
+    fused: bool | None = None,
+    network: Callable[[int], nn.Module] = paper_mlp,
 ) -> Iterator[float]:
     """Yields each task's seconds, and at the end adds the average accuracy to `accuracies`."""
     torch.manual_seed(0)
-    net = paper_mlp(28 * 28)
+    net = network(28 * 28)
     strategy = kind(
         model=net,
         optimizer=torch.optim.Adam(net.parameters(), lr=1e-3, fused=fused),
@@ -70,11 +74,18 @@ def with_fast_data(kind: Callable[..., Any]) -> Callable[..., Any]:
     return partial(kind, plugins=[FastDataPlugin()])
 
 
+def hollow_mlp(inputs: int) -> nn.Module:
+    """The paper's layers with four units each, which leaves all of a step but its arithmetic."""
+    hidden = [module for width in (inputs, 4, 4) for module in (nn.Linear(width, 4), nn.ReLU())]
+    return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(4, 10))
+
+
 def permuted_mnist() -> None:
     benchmark, accuracies = PermutedMNIST(20, return_task_id=True, seed=0), []
-    naive, adahat, rationed, quickest_naive, bare = totals(
+    naive, adahat, rationed, quickest_naive, hollow, bare = totals(
         *(run(kind, benchmark, accuracies) for kind in (Naive, AdaHAT, RationedHAT)),
         run(with_fast_data(Naive), benchmark, accuracies, fused=True),
+        run(with_fast_data(Naive), benchmark, [], fused=True, network=hollow_mlp),
         bare_loop(benchmark),
     )
     show("`AdaHAT`", adahat, "`Naive`", naive, faster=True)
@@ -82,6 +93,7 @@ def permuted_mnist() -> None:
     show("`Naive` with `FastDataPlugin` and fused Adam", quickest_naive, "`Naive`", naive, faster=True)
     show("The bare loop", bare, "`Naive`", naive, faster=True)
     show("`RationedHAT`", rationed, "the bare loop", bare)
+    show("That quickest `Naive` with four units a layer", hollow, "the bare loop", bare)
     _show_accuracies(accuracies)
 
 

@@ -263,3 +263,18 @@ def test_it_loads_and_runs_without_this_package_or_avalanche(tmp_path):
         program = torch.export.export(module, (x,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
         torch.export.save(program, tmp_path / f"{name}.pt2")
     subprocess.run([sys.executable, "-c", ELSEWHERE, *cases], cwd=tmp_path, check=True)
+
+
+def test_an_interrupted_task_that_another_one_ends_keeps_its_own_input_shape():
+    def interrupt(strategy):
+        strategy.plugins.pop()
+        raise KeyboardInterrupt
+
+    net = nn.Sequential(nn.Conv1d(3, 8, 1), nn.ReLU(), nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(8, 3))
+    first, second = benchmark_of([(torch.randn(9, 3, n), torch.arange(9) % 3) for n in (5, 7)]).train_stream
+    strategy = build(net=net)
+    strategy.plugins.append(on("after_training_epoch", interrupt))
+    with pytest.raises(KeyboardInterrupt):
+        strategy.train(first)
+    strategy.train(second)
+    assert [strategy.model.state_of(task).no_input.shape[2] for task in (0, 1)] == [5, 7]
