@@ -12,6 +12,7 @@ _Choice = range | Tensor  # Neighbours, as a ration's units are, need no copy.
 
 # Leaving units out moves activations about. It must save this many multiplications for each that is moved.
 _SAVED_PER_MOVED = 200
+_BLOCK = 16  # Kernels work on this many units at once, and one is compiled and kept for each shape.
 
 
 class Narrowed:
@@ -25,9 +26,9 @@ class Narrowed:
     def __init__(self, layer: nn.Linear | nn.Conv2d, product: Product, used: Tensor, learning: Tensor | None):
         self._layer, self._product = layer, product
         self._dim = 1 - layer.weight.ndim  # Of the units, in inputs and outputs.
-        rows, columns = used.any(1), used.any(0)
+        rows, columns = _in_whole_blocks(used.any(1)), _in_whole_blocks(used.any(0))
         self._constant = learning is None
-        learning = torch.zeros_like(rows) if learning is None else learning & rows
+        learning = torch.zeros_like(rows) if learning is None else rows & (learning | ~used.any(1))
         if not self._constant and not learning.any():
             learning[rows.byte().argmax()] = True  # Plugins, such as SI, count on a gradient.
         still, moving, closed = (flags.nonzero().flatten() for flags in (rows & ~learning, learning, ~rows))
@@ -69,6 +70,11 @@ class Narrowed:
         weight = self._layer.weight
         sources = (weight.detach(), self._still), (weight, self._moving)
         return [_take(_take(source, 0, rows), 1, self._columns) for source, rows in sources if len(rows)]
+
+
+def _in_whole_blocks(flags: Tensor) -> Tensor:
+    """The flags, with the first few of the others set too."""
+    return flags | ((~flags).cumsum(0) <= -flags.sum() % _BLOCK)
 
 
 def _choice(indices: Tensor) -> _Choice:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from itertools import islice
 from statistics import median
 from typing import Any
 
@@ -32,7 +33,7 @@ class _FewSteps(Stopwatch):
 
 
 def _tiny_tasks() -> list[Any]:
-    return list(random_tasks(_TASKS + _ROUNDS, _STEPS * BATCH_SIZE, 1, 28, 28).train_stream)
+    return list(random_tasks(_TASKS + 2 * _ROUNDS, _STEPS * BATCH_SIZE, 1, 28, 28).train_stream)
 
 
 def _start_step_and_end(strategy: Any, experience: Any) -> tuple[float, float, float]:
@@ -46,21 +47,28 @@ def _start_step_and_end(strategy: Any, experience: Any) -> tuple[float, float, f
     return watch.steps[0][0] - called, step, returned - watch.steps[-1][1]
 
 
+def _mnist_tasks() -> list[Any]:
+    return list(permuted_mnist.__wrapped__(_TASKS + 2 * _ROUNDS, 0).train_stream)
+
+
 def times() -> None:
-    """Medians over the tasks from 250 on, each timed in turn with the second task of a new strategy."""
-    mnist = list(permuted_mnist(_TASKS + _ROUNDS, 0).train_stream)
+    """Medians over the tasks from 250 on, each timed in turn with the second task of a new strategy.
+
+    Both meet data that nothing has read before, and follow a task of the other's.
+    """
     for kind, data, experiences in [
-        (AdaHAT, "Permuted MNIST", mnist),
-        (RationedHAT, "Permuted MNIST", mnist),
-        (AdaHAT, f"{_STEPS * BATCH_SIZE:,} examples a task", _tiny_tasks()),
+        (AdaHAT, "Permuted MNIST", _mnist_tasks),
+        (RationedHAT, "Permuted MNIST", _mnist_tasks),
+        (AdaHAT, f"{_STEPS * BATCH_SIZE:,} examples a task", _tiny_tasks),
     ]:
-        old, late, early = _new(kind), [], []
-        for experience in experiences[: _TASKS - 1]:
+        first, *later = experiences()
+        old, late, early, fresh = _new(kind), [], [], iter(later)
+        for experience in [first, *islice(fresh, _TASKS - 2)]:
             _start_step_and_end(old, experience)
-        for experience in experiences[_TASKS - 1 :]:
-            _start_step_and_end(young := _new(kind), experiences[0])
-            early.append(_start_step_and_end(young, experiences[1]))
-            late.append(_start_step_and_end(old, experience))
+        for _ in range(_ROUNDS):
+            _start_step_and_end(young := _new(kind), first)
+            late.append(_start_step_and_end(old, next(fresh)))
+            early.append(_start_step_and_end(young, next(fresh)))
         for place, part in enumerate(["start", "step", "end"]):
             at_250, at_2 = (median(timed[place] for timed in rounds) for rounds in (late, early))
             show(f"`{kind.__name__}`, {part} of task {_TASKS}, {data}", at_250, "task 2", at_2)

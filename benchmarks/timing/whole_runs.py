@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -108,9 +109,9 @@ def baselines() -> None:
 def unrecognised() -> None:
     transforms = {"train_transform": torch.tanh, "eval_transform": torch.tanh}
     benchmark = SplitMNIST(5, return_task_id=True, seed=0, class_ids_from_zero_in_each_exp=True, **transforms)
-    naive, with_plugin, adahat = totals(
-        *(run(kind, benchmark, []) for kind in (Naive, with_fast_data(Naive), AdaHAT))
-    )
+    kinds = Naive, with_fast_data(Naive), AdaHAT
+    thrice = (chain(*(run(kind, benchmark, []) for _ in range(3))) for kind in kinds)
+    naive, with_plugin, adahat = (seconds / 3 for seconds in totals(*thrice))
     show("`Naive` with `FastDataPlugin`, unrecognised transform", with_plugin, "without", naive)
     show("`AdaHAT`, unrecognised transform", adahat, "`Naive`", naive)
 
