@@ -1,6 +1,6 @@
 """A network bound to its plan: the forward pass under a task's gates."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 
@@ -9,13 +9,14 @@ from avalanche.models import DynamicModule
 from torch import Tensor, nn
 
 from adahat_avalanche.gating.heads import TaskHeads
-from adahat_avalanche.gating.live_rows import live_rows, masked
+from adahat_avalanche.gating.live_rows import live_rows
 from adahat_avalanche.gating.plan import Layer, Plan
 from adahat_avalanche.gating.pretrained import pretrained_norms
 from adahat_avalanche.gating.quick_layers import QuickLayers
 from adahat_avalanche.gating.substitution import Forwards, Slots, call, forwarding
 from adahat_avalanche.gating.task_state import TaskState
-from adahat_avalanche.gating.tuning import gained, shifted, tuned
+from adahat_avalanche.gating.task_weights import task_weights, worth_a_stand_in
+from adahat_avalanche.gating.tuning import gained, shifted
 
 
 class Backbone:
@@ -37,6 +38,7 @@ class Backbone:
         self._modules = {layer.weight: net.get_submodule(layer.name) for layer in weighted}
         self.quick_layers = QuickLayers(self._modules)
         self.quick = False
+        self._lazy = worth_a_stand_in(net, plan, self.quick_layers.plain)
 
     @contextmanager
     def quick_kernels(self) -> Iterator[None]:
@@ -79,8 +81,24 @@ class Backbone:
 
     def weights_of(self, state: TaskState) -> tuple[dict[str, Tensor], Tensor]:
         """Every tensor that a finished task runs on, and its gates. Nothing else can reach its logits."""
-        shared = tuned(self.plan, masked(self.plan, self.tensors, state.rows, state.units), state.tuning)
-        return shared | state.own.tensors(), gained(state.units, state.tuning)
+        return self._seen_by(state, self.tensors, lazy=())
+
+    def weights_for_one_call(self, state: TaskState, in_training: bool) -> tuple[dict[str, Tensor], Tensor]:
+        """The same, without a copy of the large weights where closing activations is less work."""
+        if self.quick:  # The quick kernels' own backward pass would go around a stand-in.
+            return self.weights_of(state)
+        # While another task trains, its weights may diverge, and a closed input times infinity is not 0.
+        finite = (
+            task_weights(self.plan, self.tensors, state.rows, state.units) if in_training else self.tensors
+        )
+        return self._seen_by(state, finite, self._lazy)
+
+    def _seen_by(
+        self, state: TaskState, shared: Mapping[str, Tensor], lazy: Container[str]
+    ) -> tuple[dict[str, Tensor], Tensor]:
+        units = state.units
+        weights = task_weights(self.plan, shared, state.rows, units, state.tuning, lazy)
+        return weights | state.own.tensors(), gained(units, state.tuning)
 
     def narrowed(self, rows: Tensor, units: Tensor, learning: dict[str, Tensor] | None = None) -> Forwards:
         """Quick kernels for a task with these rows and units: a finished one, unless some are `learning`."""
@@ -109,12 +127,10 @@ class Backbone:
 
     def find_rows(self, x: Tensor, task: int, units: Tensor, tuning: Tensor | None) -> Tensor:
         def run(x: Tensor, weights: dict[str, Tensor]) -> Tensor:
-            return self.run_finished(
-                x.clone(), task, tuned(self.plan, weights, tuning), gained(units, tuning)
-            )
+            return self.run_finished(x.clone(), task, weights, gained(units, tuning))
 
         with torch.autocast(x.device.type, enabled=False):
-            return live_rows(self.plan, self.tensors, units, x, run)
+            return live_rows(self.plan, self.tensors, units, tuning, x, run)
 
     def _run(
         self, x: Tensor, task: int, weights: dict[str, Tensor], gates: dict[str, Tensor], narrowed: Forwards

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from adahat_avalanche.gating.layer_kinds import tensors_in
 from adahat_avalanche.gating.plan import Layer, Plan
+from adahat_avalanche.gating.task_weights import task_weights
 
 Run = Callable[[Tensor, dict[str, Tensor]], Tensor]
 
@@ -38,24 +39,21 @@ class _Leaky(TorchFunctionMode):
         return source.copy_(leaky) if result is copy else leaky
 
 
-def masked(plan: Plan, weights: Mapping[str, Tensor], rows: Tensor, units: Tensor) -> dict[str, Tensor]:
-    """The shared weights as a finished task sees them: exactly 0 outside its rows and columns."""
-    masks = plan.per_weight(rows, units, torch.logical_and)
-    return {name: torch.where(mask, weights[name], 0.0) for name, mask in masks}
-
-
-def live_rows(plan: Plan, weights: Mapping[str, Tensor], units: Tensor, x: Tensor, run: Run) -> Tensor:
+def live_rows(
+    plan: Plan, weights: Mapping[str, Tensor], units: Tensor, tuning: Tensor | None, x: Tensor, run: Run
+) -> Tensor:
     """One flag for each row of each layer. Zeroing the others leaves the logits of `x` as they are."""
     every_row = units.new_ones(sum(plan.row_counts))
     if not plan.layers:
         return every_row
+    seen = partial(task_weights, plan, units=units, tuning=tuning)
     # Half of the batch finds the rows, so that the other half can show a row that it missed.
-    rows = _rows_with_a_gradient(plan, weights, units, every_row, partial(run, x[::2]))
+    rows = _rows_with_a_gradient(plan, weights, every_row, seen, partial(run, x[::2]))
     with torch.no_grad():
-        expected = run(x, masked(plan, weights, every_row, units))
+        expected = run(x, seen(weights, every_row))
 
         def harmless(rows: Tensor) -> bool:
-            return torch.allclose(run(x, masked(plan, weights, rows, units)), expected, rtol=1e-5, atol=1e-6)
+            return torch.allclose(run(x, seen(weights, rows)), expected, rtol=1e-5, atol=1e-6)
 
         if harmless(rows):
             return rows
@@ -70,7 +68,11 @@ def live_rows(plan: Plan, weights: Mapping[str, Tensor], units: Tensor, x: Tenso
 
 
 def _rows_with_a_gradient(
-    plan: Plan, weights: Mapping[str, Tensor], units: Tensor, every_row: Tensor, run: Callable[..., Tensor]
+    plan: Plan,
+    weights: Mapping[str, Tensor],
+    every_row: Tensor,
+    seen: Callable[..., dict[str, Tensor]],
+    run: Callable[..., Tensor],
 ) -> Tensor:
     leaves = {layer.weight: weights[layer.weight].detach().requires_grad_() for layer in plan.layers}
     leaves |= {
@@ -78,7 +80,7 @@ def _rows_with_a_gradient(
     }
     # cuDNN's recurrent layers have no backward pass in evaluation mode.
     with torch.enable_grad(), torch.backends.cudnn.flags(enabled=False):
-        gated = masked(plan, leaves, every_row, units)
+        gated = seen(leaves, every_row)
         with _Leaky() as probe:
             logits = run(gated)
         if not logits.requires_grad:
@@ -89,7 +91,7 @@ def _rows_with_a_gradient(
     gradients = dict(zip(leaves, found, strict=True))
     if probe.branches and any(gradients[layer.weight] is None for layer in plan.layers):
         return every_row  # Other inputs may take a branch that this batch did not, and read any row.
-    return torch.cat([_touched_rows(layer, gradients, units.device) for layer in plan.layers])
+    return torch.cat([_touched_rows(layer, gradients, every_row.device) for layer in plan.layers])
 
 
 def _touched_rows(layer: Layer, gradients: Mapping[str, Tensor | None], device: torch.device) -> Tensor:

@@ -172,7 +172,7 @@ class GatedModel(LoadableStore, MultiTaskModule):
     def _prepared(self, task: int) -> _Prepared:
         kept, backbone = self._constant, self.backbone
         if kept is None or torch.is_grad_enabled():  # A graph can be walked back only once.
-            return *backbone.weights_of(self.state_of(task)), {}
+            return *backbone.weights_for_one_call(self.state_of(task), self.active_task is not None), {}
         if task not in kept:
             if len(kept) * sum(layer.size for layer in self.plan.layers) > _KEPT_WEIGHTS:
                 kept.popitem()

@@ -15,17 +15,17 @@ from adahat_avalanche.gating.substitution import Forwards
 class QuickLayers:
     def __init__(self, modules: Mapping[str, nn.Module]) -> None:
         """`modules` are named by their weights."""
-        self._layers = {name: module for name, module in modules.items() if _is_plain(module)}
+        self.plain = {name: module for name, module in modules.items() if _is_plain(module)}
         self.whole: Forwards = {
             layer: partial(_forward, layer, _product(layer))
-            for layer in self._layers.values()
+            for layer in self.plain.values()
             if (has_centre_tap(layer) if isinstance(layer, nn.Conv2d) else gains_from_onednn(layer.weight))
         }
 
     def narrowed(self, used: Mapping[str, Tensor], learning: Mapping[str, Tensor] | None) -> Forwards:
         """For the layers that gain from leaving out all but the `used` weights. Both are flags, by weight."""
         forwards: Forwards = {}
-        for name, layer in self._layers.items():
+        for name, layer in self.plain.items():
             if Narrowed.may_pay(layer):
                 flags = _rows_by_columns(used[name], layer)
                 rows = None if learning is None else (flags & _rows_by_columns(learning[name], layer)).any(1)

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from adahat_avalanche.equations import importance
 from adahat_avalanche.gating.backbone import Backbone
-from adahat_avalanche.gating.live_rows import masked
 from adahat_avalanche.gating.substitution import Forwards
+from adahat_avalanche.gating.task_weights import task_weights
 from adahat_avalanche.randomness import preserved_randomness
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ def _needed_rows(backbone: Backbone, x: Tensor, task: int, ration: Tensor) -> Te
     rows = live | ~live_if_all_open  # One that is silent even then, as behind a scale of 0, may wake.
 
     # A row may also be silent because it has lost a maximum so far. Made loud, it would show.
-    weights = masked(backbone.plan, backbone.tensors, every_row, ration)
+    weights = task_weights(backbone.plan, backbone.tensors, every_row, ration)
     kept = dict(backbone.plan.per_weight(rows, ration, lambda rows, columns: rows))
 
     @torch.no_grad()

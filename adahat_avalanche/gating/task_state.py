@@ -16,7 +16,7 @@ class Copies(nn.Module):
             self.register_buffer("/" + name.replace(".", "/"), tensor.detach().clone())
 
     def tensors(self) -> dict[str, Tensor]:
-        return {self.name_of(key): tensor for key, tensor in self.named_buffers()}
+        return {self.name_of(key): tensor for key, tensor in self._buffers.items() if tensor is not None}
 
     @staticmethod
     def name_of(key: str) -> str:

@@ -25,16 +25,3 @@ def shifted(plan: Plan, weights: Mapping[str, Tensor], tuning: Tensor | None) ->
         return {}
     shifts = tuning[plan.n_units :].split_with_sizes(list(plan.bias_sizes.values()))
     return {name: weights[name] + shift for name, shift in zip(plan.bias_sizes, shifts, strict=True)}
-
-
-def tuned(plan: Plan, weights: dict[str, Tensor], tuning: Tensor | None) -> dict[str, Tensor]:
-    """A task's masked weights, with its gains and shifts folded in."""
-    if tuning is None:
-        return weights
-    gains = plan.by_gate(1 + tuning[: plan.n_units])
-    gated = {
-        layer.weight: weights[layer.weight] * layer.on_columns(gains[layer.gate])
-        for layer in plan.layers
-        if layer.gate is not None
-    }
-    return weights | gated | shifted(plan, weights, tuning)
