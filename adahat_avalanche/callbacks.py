@@ -9,6 +9,8 @@ from avalanche.logging import BaseLogger
 from avalanche.training.plugins import EvaluationPlugin
 from avalanche.training.templates import SupervisedTemplate
 
+from adahat_avalanche.progress_bars import paced
+
 
 def _listens(listener: Any, event: str) -> bool:
     method = getattr(listener, event, None)
@@ -42,11 +44,13 @@ class LeanCallbacks(SupervisedTemplate):
 
     def training_epoch(self, **kwargs: Any) -> None:
         self._surveyed = None  # Metrics and loggers may have been added since the last one.
-        super().training_epoch(**kwargs)
+        with paced(self.evaluator.loggers):
+            super().training_epoch(**kwargs)
 
     def eval_epoch(self, **kwargs: Any) -> None:
         self._surveyed = None
-        super().eval_epoch(**kwargs)
+        with paced(self.evaluator.loggers):
+            super().eval_epoch(**kwargs)
 
     _before_training_iteration = _trigger("before_training_iteration")
     _before_forward = _trigger("before_forward")
