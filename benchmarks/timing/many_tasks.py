@@ -21,7 +21,7 @@ from timing.networks import Stopwatch, build, random_tasks
 from timing.turns import show
 from timing.whole_runs import BATCH_SIZE, with_fast_data
 
-_TASKS, _ROUNDS, _STEPS = 250, 25, 16
+_TASKS, _ROUNDS, _STEPS = 250, 40, 16
 _new = partial(build, network=partial(paper_mlp, 28 * 28), batch_size=BATCH_SIZE)
 
 
@@ -54,7 +54,7 @@ def _mnist_tasks() -> list[Any]:
 def times() -> None:
     """Medians over the tasks from 250 on, each timed in turn with the second task of a new strategy.
 
-    Both meet data that nothing has read before, and follow a task of the other's.
+    Both meet data that nothing has read before, follow another strategy's task, and go first equally often.
     """
     for kind, data, experiences in [
         (AdaHAT, "Permuted MNIST", _mnist_tasks),
@@ -65,10 +65,11 @@ def times() -> None:
         old, late, early, fresh = _new(kind), [], [], iter(later)
         for experience in [first, *islice(fresh, _TASKS - 2)]:
             _start_step_and_end(old, experience)
-        for _ in range(_ROUNDS):
+        for turn in range(_ROUNDS):
             _start_step_and_end(young := _new(kind), first)
-            late.append(_start_step_and_end(old, next(fresh)))
-            early.append(_start_step_and_end(young, next(fresh)))
+            _start_step_and_end(_new(kind), first)
+            for strategy, timed in [(old, late), (young, early)][:: (-1) ** turn]:
+                timed.append(_start_step_and_end(strategy, next(fresh)))
         for place, part in enumerate(["start", "step", "end"]):
             at_250, at_2 = (median(timed[place] for timed in rounds) for rounds in (late, early))
             show(f"`{kind.__name__}`, {part} of task {_TASKS}, {data}", at_250, "task 2", at_2)

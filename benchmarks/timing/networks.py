@@ -76,6 +76,10 @@ def steps() -> None:
             show(f"{work}, {name}", times[work], "`Naive`", times["`Naive`"])
 
 
+def _calls(gated: nn.Module, ungated: nn.Module, x: torch.Tensor) -> list[Callable[[], object]]:
+    return [partial(gated, x, 0), partial(ungated, x)]
+
+
 def testing() -> None:
     """`eval` on 16 batches, and one call. `AdaHAT` has barely trained, so half of its units are open."""
     for name, (network, side, batch_size) in NETWORKS.items():
@@ -89,10 +93,12 @@ def testing() -> None:
             show(f"`eval`, {opened} open, {name}", its_time, "`Naive`", theirs)
 
         x = torch.randn(batch_size, 3, side, side)
-        calls = partial(half.model.eval(), x, 0), partial(ungated.model.eval(), x)
+        calls = partial(_calls, half.model.eval(), ungated.model.eval())
         with torch.no_grad():
-            plain, theirs = medians(*calls, rounds=21)
+            plain, theirs = medians(*calls(x), rounds=21)
             show(f"`model(x, task)`, {name}", plain, "ungated", theirs)
+            single, theirs = medians(*calls(x[:1]), rounds=21)
+            show(f"`model(x, task)` on one example, {name}", single, "ungated", theirs)
             with half.model.constant_weights():
-                prepared, theirs = medians(*calls, rounds=21)
+                prepared, theirs = medians(*calls(x), rounds=21)
             show(f"`model(x, task)` within `constant_weights()`, {name}", prepared, "ungated", theirs)
