@@ -44,12 +44,12 @@ class LeanCallbacks(SupervisedTemplate):
 
     def training_epoch(self, **kwargs: Any) -> None:
         self._surveyed = None  # Metrics and loggers may have been added since the last one.
-        with paced(self.evaluator.loggers):
+        with paced(self.evaluator):
             super().training_epoch(**kwargs)
 
     def eval_epoch(self, **kwargs: Any) -> None:
         self._surveyed = None
-        with paced(self.evaluator.loggers):
+        with paced(self.evaluator):
             super().eval_epoch(**kwargs)
 
     _before_training_iteration = _trigger("before_training_iteration")

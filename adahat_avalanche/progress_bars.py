@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,8 +10,9 @@ from avalanche.logging import InteractiveLogger
 
 
 @contextmanager
-def paced(loggers: Iterable[Any]) -> Iterator[None]:
-    """Within the block, these loggers' bars count every batch, but are drawn only at tqdm's own pace."""
+def paced(evaluator: Any) -> Iterator[None]:
+    """Within the block, the evaluator's bars count every batch, but are drawn only at tqdm's own pace."""
+    loggers = getattr(evaluator, "loggers", [])
     bars = [logger._pbar for logger in loggers if isinstance(logger, InteractiveLogger)]
     bars = [bar for bar in bars if bar is not None and not bar.disable and "refresh" not in vars(bar)]
     try:

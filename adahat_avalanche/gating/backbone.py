@@ -1,8 +1,9 @@
 """A network bound to its plan: the forward pass under a task's gates."""
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from avalanche.models import DynamicModule
@@ -13,9 +14,10 @@ from adahat_avalanche.gating.live_rows import live_rows
 from adahat_avalanche.gating.plan import Layer, Plan
 from adahat_avalanche.gating.pretrained import pretrained_norms
 from adahat_avalanche.gating.quick_layers import QuickLayers
+from adahat_avalanche.gating.single_call import large_layers
 from adahat_avalanche.gating.substitution import Forwards, Slots, call, forwarding
 from adahat_avalanche.gating.task_state import TaskState
-from adahat_avalanche.gating.task_weights import task_weights, worth_a_stand_in
+from adahat_avalanche.gating.task_weights import task_weights
 from adahat_avalanche.gating.tuning import gained, shifted
 
 
@@ -38,7 +40,7 @@ class Backbone:
         self._modules = {layer.weight: net.get_submodule(layer.name) for layer in weighted}
         self.quick_layers = QuickLayers(self._modules)
         self.quick = False
-        self._lazy = worth_a_stand_in(net, plan, self.quick_layers.plain)
+        self.large_layers = large_layers(net, plan, self.quick_layers.plain)
 
     @contextmanager
     def quick_kernels(self) -> Iterator[None]:
@@ -79,26 +81,10 @@ class Backbone:
             for handle in hooks:
                 handle.remove()
 
-    def weights_of(self, state: TaskState) -> tuple[dict[str, Tensor], Tensor]:
+    def weights_of(self, state: TaskState, **options: Any) -> tuple[dict[str, Tensor], Tensor]:
         """Every tensor that a finished task runs on, and its gates. Nothing else can reach its logits."""
-        return self._seen_by(state, self.tensors, lazy=())
-
-    def weights_for_one_call(self, state: TaskState, in_training: bool) -> tuple[dict[str, Tensor], Tensor]:
-        """The same, without a copy of the large weights where closing activations is less work."""
-        if self.quick:  # The quick kernels' own backward pass would go around a stand-in.
-            return self.weights_of(state)
-        # While another task trains, its weights may diverge, and a closed input times infinity is not 0.
-        finite = (
-            task_weights(self.plan, self.tensors, state.rows, state.units) if in_training else self.tensors
-        )
-        return self._seen_by(state, finite, self._lazy)
-
-    def _seen_by(
-        self, state: TaskState, shared: Mapping[str, Tensor], lazy: Container[str]
-    ) -> tuple[dict[str, Tensor], Tensor]:
-        units = state.units
-        weights = task_weights(self.plan, shared, state.rows, units, state.tuning, lazy)
-        return weights | state.own.tensors(), gained(units, state.tuning)
+        shared = task_weights(self.plan, self.tensors, state.rows, state.units, state.tuning, **options)
+        return shared | state.own.tensors(), gained(state.units, state.tuning)
 
     def narrowed(self, rows: Tensor, units: Tensor, learning: dict[str, Tensor] | None = None) -> Forwards:
         """Quick kernels for a task with these rows and units: a finished one, unless some are `learning`."""

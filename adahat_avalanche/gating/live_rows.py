@@ -46,14 +46,14 @@ def live_rows(
     every_row = units.new_ones(sum(plan.row_counts))
     if not plan.layers:
         return every_row
-    seen = partial(task_weights, plan, units=units, tuning=tuning)
+    weights_of = partial(task_weights, plan, units=units, tuning=tuning)
     # Half of the batch finds the rows, so that the other half can show a row that it missed.
-    rows = _rows_with_a_gradient(plan, weights, every_row, seen, partial(run, x[::2]))
+    rows = _rows_with_a_gradient(plan, weights, every_row, weights_of, partial(run, x[::2]))
     with torch.no_grad():
-        expected = run(x, seen(weights, every_row))
+        expected = run(x, weights_of(weights, every_row))
 
         def harmless(rows: Tensor) -> bool:
-            return torch.allclose(run(x, seen(weights, rows)), expected, rtol=1e-5, atol=1e-6)
+            return torch.allclose(run(x, weights_of(weights, rows)), expected, rtol=1e-5, atol=1e-6)
 
         if harmless(rows):
             return rows
@@ -71,7 +71,7 @@ def _rows_with_a_gradient(
     plan: Plan,
     weights: Mapping[str, Tensor],
     every_row: Tensor,
-    seen: Callable[..., dict[str, Tensor]],
+    weights_of: Callable[..., dict[str, Tensor]],
     run: Callable[..., Tensor],
 ) -> Tensor:
     leaves = {layer.weight: weights[layer.weight].detach().requires_grad_() for layer in plan.layers}
@@ -80,7 +80,7 @@ def _rows_with_a_gradient(
     }
     # cuDNN's recurrent layers have no backward pass in evaluation mode.
     with torch.enable_grad(), torch.backends.cudnn.flags(enabled=False):
-        gated = seen(leaves, every_row)
+        gated = weights_of(leaves, every_row)
         with _Leaky() as probe:
             logits = run(gated)
         if not logits.requires_grad:

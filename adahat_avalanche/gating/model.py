@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 
 from adahat_avalanche.gating import forgetting, inference
 from adahat_avalanche.gating.loading import LoadableStore
+from adahat_avalanche.gating.single_call import SingleCall
 from adahat_avalanche.gating.substitution import Forwards
 from adahat_avalanche.gating.summary import Summary, summarize
 
@@ -172,7 +173,9 @@ class GatedModel(LoadableStore, MultiTaskModule):
     def _prepared(self, task: int) -> _Prepared:
         kept, backbone = self._constant, self.backbone
         if kept is None or torch.is_grad_enabled():  # A graph can be walked back only once.
-            return *backbone.weights_for_one_call(self.state_of(task), self.active_task is not None), {}
+            large = {} if backbone.quick else backbone.large_layers  # A strategy's own kernels stay.
+            call = SingleCall(large, finite=self.active_task is None)
+            return *backbone.weights_of(self.state_of(task), make=call.make), call.forwards
         if task not in kept:
             if len(kept) * sum(layer.size for layer in self.plan.layers) > _KEPT_WEIGHTS:
                 kept.popitem()
