@@ -1,4 +1,4 @@
-"""Avalanche redraws its progress bar at every batch, which in a notebook takes longer than a small step."""
+"""Avalanche redraws its progress bar at every batch, which is up to a tenth of a small network's time."""
 
 import math
 import time

@@ -67,7 +67,7 @@ def times() -> None:
             _start_step_and_end(old, experience)
         for turn in range(_ROUNDS):
             _start_step_and_end(young := _new(kind), first)
-            _start_step_and_end(_new(kind), first)
+            _start_step_and_end(_new(kind), first)  # Or `young` would find its weights still in the cache.
             for strategy, timed in [(old, late), (young, early)][:: (-1) ** turn]:
                 timed.append(_start_step_and_end(strategy, next(fresh)))
         for place, part in enumerate(["start", "step", "end"]):
