@@ -7,6 +7,8 @@ are fractions. A score describes the last row; pass `accuracy[:n]` for its value
 from collections.abc import Sequence
 from statistics import fmean
 
+from adahat_avalanche.validation import FRACTIONS
+
 AccuracyMatrix = Sequence[Sequence[float]]
 
 
@@ -58,7 +60,7 @@ def _last_row(accuracy: AccuracyMatrix, least_tasks: int = 1) -> Sequence[float]
                 f"Row {task} of the accuracy matrix has {len(row)} entries. It must list the accuracy on "
                 f"tasks 0 to {task}, and no others."
             )
-    require_fractions("The accuracy matrix", accuracy[-1])
+    FRACTIONS.check("The last row of the accuracy matrix", accuracy[-1])
     return accuracy[-1]
 
 
@@ -67,9 +69,4 @@ def _require_one_per_task(name: str, reference: Sequence[float], tasks: int) -> 
         raise ValueError(
             f"{name} must list one accuracy for each of the {tasks} tasks, not {len(reference)}."
         )
-    require_fractions(name, reference)
-
-
-def require_fractions(name: str, accuracies: Sequence[float]) -> None:
-    if any(accuracy < 0 or accuracy > 1 for accuracy in accuracies):  # NaN, for one not known, passes.
-        raise ValueError(f"{name} must hold fractions from 0 to 1, not {list(accuracies)}.")
+    FRACTIONS.check(name, reference)

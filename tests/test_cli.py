@@ -117,7 +117,7 @@ def test_a_failed_download_is_one_line(command, benchmark, module, name, tmp_pat
         ("run --set method=hat", "option of its own"),
         ("run --tasks 2 --set tasks=3", "both --tasks and --set"),
         ("run --tasks 0", "tasks must be"),
-        ("run --set alpha=nan", "alpha must be a number"),
+        ("run --set alpha=nan", "alpha must be a finite number"),
         ("run --device gpu", "Cannot use the device"),
         ("run --tasks 1 --set lr=1e30", "loss"),
         ("compare --seed 4", "unrecognized"),

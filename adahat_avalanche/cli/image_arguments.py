@@ -1,12 +1,12 @@
 """The options of the commands on a model folder."""
 
-import math
 from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from adahat_avalanche.images.catalog import DEFAULT_BACKBONE, LEAST_SIZE, MOST_SIZE, SMALL
+from adahat_avalanche.validation import Requirement, number, whole_number
 
 IMAGE_COMMANDS = ("learn", "predict", "show", "forget")
 
@@ -42,17 +42,20 @@ def _add_learn_options(learn: ArgumentParser) -> None:
     )
     learn.add_argument(
         "--validation",
-        type=_number(float, 0, 0.9),
+        type=_parsed(float, number(at_least=0, at_most=0.9)),
         default=0.2,
         metavar="SHARE",
         help="of each class, held out to measure the accuracy (default: %(default)s)",
     )
     learn.add_argument(
-        "--steps", type=_number(int, 2), metavar="N", help="training steps (default: by the number of images)"
+        "--steps",
+        type=_parsed(int, whole_number(at_least=2)),
+        metavar="N",
+        help="training steps (default: by the number of images)",
     )
     learn.add_argument(
         "--seed",
-        type=_number(int, 0, 2**32 - 1),
+        type=_parsed(int, whole_number(at_least=0, at_most=2**32 - 1)),
         default=0,
         metavar="S",
         help="decides new weights and the order of the images (default: 0)",
@@ -66,13 +69,13 @@ def _add_learn_options(learn: ArgumentParser) -> None:
     )
     first.add_argument(
         "--size",
-        type=_number(int, LEAST_SIZE, MOST_SIZE),
+        type=_parsed(int, whole_number(at_least=LEAST_SIZE, at_most=MOST_SIZE)),
         metavar="PIXELS",
         help="the side to which every task's images are resized (default: by these images)",
     )
     first.add_argument(
         "--expected-tasks",
-        type=_number(int, 1),
+        type=_parsed(int, whole_number()),
         metavar="N",
         help=f"with --backbone {SMALL}, how many tasks to share the network among; more may come",
     )
@@ -90,12 +93,13 @@ def _name(text: str) -> str:
     return text
 
 
-def _number(kind: type, low: float, high: float = math.inf) -> Callable[[str], float]:
+def _parsed(kind: type, requirement: Requirement) -> Callable[[str], float]:
+    """An argparse type. argparse puts the option's name before the message."""
+
     def parse(text: str) -> float:
         with suppress(ValueError):
-            if low <= (value := kind(text)) <= high:
+            if requirement.accepts(value := kind(text)):
                 return value
-        bounds = f"from {low} to {high}" if math.isfinite(high) else f"of at least {low}"
-        raise ArgumentTypeError(f"must be a {'whole ' * (kind is int)}number {bounds}, not {text!r}")
+        raise ArgumentTypeError(f"must be {requirement.description}, not {text!r}")
 
     return parse

@@ -13,6 +13,7 @@ from matplotlib.ticker import ScalarFormatter
 
 from adahat_avalanche.diagnostics.records import TaskCurve, TaskProbe, TaskSpeed
 from adahat_avalanche.experiments.axes import LEGEND, axes_or_new, tick_whole_numbers
+from adahat_avalanche.validation import Requirement
 
 _TASK_COLOURS = ListedColormap(colormaps["viridis"](np.linspace(0, 0.85, 256)))  # Yellow is lost on white.
 _MOST_TASKS_IN_A_LEGEND = 5
@@ -50,8 +51,8 @@ def plot_stability_gap(
     """
     earlier = _earlier(curves, TaskCurve)
     spans = {later.task: (one.steps[0], later.steps[0]) for one, later in pairwise(curves)}
-    if during is not None and during not in spans:
-        raise ValueError(f"during must be a task that followed another, {list(spans)}, not {during!r}.")
+    later_task = Requirement(f"a task that followed another, {list(spans)}", lambda task: task in spans)
+    later_task.or_none().check("during", during)
     ax = axes_or_new(ax)
     for curve, colour in zip(earlier, _colours(earlier), strict=True):
         steps, percent = np.array(curve.steps), 100 * np.array(curve.accuracy)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from adahat_avalanche.scores import require_fractions
+from adahat_avalanche.validation import FRACTIONS
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class TaskCurve:
     accuracy: list[float]
 
     def __post_init__(self) -> None:
-        require_fractions("accuracy", self.accuracy)
+        FRACTIONS.check("accuracy", self.accuracy)
         if not 0 < len(self.steps) == len(self.accuracy) or self.steps != sorted(self.steps):
             raise ValueError(f"Task {self.task} needs rising steps, and one accuracy for each.")
 
@@ -93,7 +93,8 @@ class TaskProbe:
     probe_when_learned: float
 
     def __post_init__(self) -> None:
-        require_fractions("A probe", [value for name, value in vars(self).items() if name != "task"])
+        accuracies = [value for name, value in vars(self).items() if name != "task"]
+        FRACTIONS.check("A probe's accuracies", accuracies)
 
 
 @dataclass(frozen=True)

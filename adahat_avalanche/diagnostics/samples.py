@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from adahat_avalanche.arguments import whole_number
 from adahat_avalanche.data import batches
 from adahat_avalanche.experiments.training import reseed
 from adahat_avalanche.gating import GatedModel
 from adahat_avalanche.randomness import preserved_randomness
+from adahat_avalanche.validation import whole_number
 
 
 @dataclass
@@ -56,9 +56,9 @@ class Sampler:
             )
         self.name = name
         self.experiences = {experience.current_experience: experience for experience in experiences}
-        self.size = whole_number("sample_size", size)
-        self.batch_size = whole_number("batch_size", batch_size)
-        self.seed = whole_number("seed", seed, least=0)
+        self.size = whole_number().check("sample_size", size)
+        self.batch_size = whole_number().check("batch_size", batch_size)
+        self.seed = whole_number(at_least=0).check("seed", seed)
 
     def require(self, task: int) -> None:
         if task not in self.experiences or len(self.experiences[task].dataset) == 0:

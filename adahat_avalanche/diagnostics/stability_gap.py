@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from typing import Any
 
-from adahat_avalanche.arguments import whole_number
 from adahat_avalanche.diagnostics.plugin import DiagnosticPlugin
 from adahat_avalanche.diagnostics.records import TaskCurve
 from adahat_avalanche.diagnostics.samples import Sample, Sampler, observing, share_of
+from adahat_avalanche.validation import whole_number
 
 # A drop can come and go in the first steps after a switch, so tests begin dense: 1, 2, 3, 4, 6, 8, 11...
 _THINNING_STEPS = frozenset(round(2 ** (half / 2)) for half in range(80))
@@ -39,8 +39,8 @@ class StabilityGapPlugin(DiagnosticPlugin[TaskCurve]):
     ) -> None:
         self._sampler = Sampler("stream", stream, sample_size, batch_size, seed)
         super().__init__(self._sampler)
-        self.every = None if every is None else whole_number("every", every)
-        self.max_tasks = None if max_tasks is None else whole_number("max_tasks", max_tasks)
+        self.every = whole_number().or_none().check("every", every)
+        self.max_tasks = whole_number().or_none().check("max_tasks", max_tasks)
         self._curves: dict[int, dict[int, float]] = {}
         self._followed: list[int] = []
         self._step = self._switch_step = 0

@@ -3,14 +3,12 @@
 The defaults are the paper's. It has no SI or MAS, so theirs are the values tuned on Permuted MNIST.
 """
 
-import math
 import os
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
 from adahat_avalanche import checkpoints
-from adahat_avalanche.arguments import require_between
 from adahat_avalanche.experiments.baseline_plugins import (
     FastReplay,
     Freeze,
@@ -22,6 +20,7 @@ from adahat_avalanche.experiments.baseline_plugins import (
 from adahat_avalanche.experiments.merging import Merge, MergeAdapters
 from adahat_avalanche.experiments.settings import Settings
 from adahat_avalanche.precision import MixedPrecision
+from adahat_avalanche.validation import number, whole_number
 
 # The paper's values. Coupled, the decay would outweigh a gradient clipped this short, and no task be learned.
 REGULARISATION: Settings = {"clip_norm": 1e-3, "weight_decay": 3.5e-4, "decoupled": True}
@@ -68,38 +67,31 @@ def freezing(**kwargs: Any) -> Baseline:
 
 
 def lwf(*, lwf_lambda: float = 0.1, temperature: float = 2.0, **kwargs: Any) -> Baseline:
-    _require_positive("lwf_lambda", lwf_lambda)
-    _require_positive("temperature", temperature)
+    lwf_lambda = number(above=0).check("lwf_lambda", lwf_lambda)
+    temperature = number(above=0).check("temperature", temperature)
     return Baseline(plugins=[FrozenTeacherLwF(lwf_lambda, temperature)], **kwargs)
 
 
 def ewc(*, ewc_lambda: float = 5000.0, **kwargs: Any) -> Baseline:
-    _require_positive("ewc_lambda", ewc_lambda)
+    ewc_lambda = number(above=0).check("ewc_lambda", ewc_lambda)
     return Baseline(plugins=[MergedEWC(ewc_lambda)], **kwargs)
 
 
 def si(*, si_lambda: float = 30.0, **kwargs: Any) -> Baseline:
-    _require_positive("si_lambda", si_lambda)
+    si_lambda = number(above=0).check("si_lambda", si_lambda)
     return Baseline(plugins=[SharedSI(si_lambda)], **kwargs)
 
 
 def mas(*, mas_lambda: float = 0.01, **kwargs: Any) -> Baseline:
-    _require_positive("mas_lambda", mas_lambda)
+    mas_lambda = number(above=0).check("mas_lambda", mas_lambda)
     return Baseline(plugins=[SharedMAS(mas_lambda)], **kwargs)
 
 
 def replay(*, mem_size: int = 200, **kwargs: Any) -> Baseline:
-    require_between("mem_size", mem_size, 1, math.inf)
+    number(at_least=1).check("mem_size", mem_size)
     return Baseline(plugins=[FastReplay(int(mem_size))], **kwargs)
 
 
 def merging(*, lora_rank: int | None = None, plugins: Sequence[Any] = (), **kwargs: Any) -> Baseline:
-    if lora_rank is not None and not (type(lora_rank) is int and lora_rank >= 1):
-        raise ValueError(
-            f"lora_rank must be a whole number, 1 or more, or none for full weights, not {lora_rank!r}."
-        )
+    lora_rank = whole_number().or_none().check("lora_rank", lora_rank)
     return Baseline(plugins=[Merge() if lora_rank is None else MergeAdapters(lora_rank), *plugins], **kwargs)
-
-
-def _require_positive(name: str, value: float) -> None:
-    require_between(name, value, 0, math.inf, open_below=True)

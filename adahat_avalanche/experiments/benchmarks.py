@@ -20,6 +20,7 @@ from torch import nn
 from adahat_avalanche.experiments.networks import paper_mlp, paper_resnet
 from adahat_avalanche.experiments.permuted_mnist import permuted_mnist
 from adahat_avalanche.experiments.settings import Settings
+from adahat_avalanche.validation import Requirement, whole_number
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,7 @@ def permuted_digits(n_tasks: int, seed: int = 0) -> CLScenario:
     Images are 1 × 8 × 8 and task labels count from 0. Every task has the same 1,347 training and 450 test
     digits; `seed` draws the permutations of the pixels.
     """
-    if n_tasks < 1:
-        raise ValueError(f"n_tasks must be 1 or more, not {n_tasks}.")
+    n_tasks = whole_number().check("n_tasks", n_tasks)
     pixels, labels = load_digits(return_X_y=True)
     pixels = ((pixels - pixels.mean()) / pixels.std()).astype(np.float32)
     x_train, x_test, y_train, y_test = train_test_split(pixels, labels, stratify=labels, random_state=0)
@@ -95,10 +95,11 @@ def first_tasks(scenario: CLScenario, tasks: int | None) -> tuple[list[Any], lis
             f"The benchmark has {len(train)} training and {len(test)} test experiences. Give it one test "
             "experience for each task."
         )
-    if tasks is not None and not 1 <= tasks <= len(train):
-        raise ValueError(
-            f"The benchmark has {len(train)} tasks, so tasks must be from 1 to that, not {tasks}."
-        )
+    available = Requirement(
+        f"a whole number from 1 to {len(train)}, since the benchmark has {len(train)} tasks",
+        whole_number(at_most=len(train)).or_none().accepts,
+    )
+    tasks = available.check("tasks", tasks)
     return train[:tasks], test[:tasks]
 
 

@@ -20,6 +20,7 @@ from adahat_avalanche.experiments.scenarios import with_one_head, without_task_l
 from adahat_avalanche.experiments.settings import DEFAULTS, Settings, changed, describe
 from adahat_avalanche.experiments.training import StrategyBuilder, reseed
 from adahat_avalanche.gated_strategy import GatedStrategy
+from adahat_avalanche.validation import BOOLEAN
 
 Network = Callable[[], nn.Module]
 
@@ -58,9 +59,7 @@ class Job:
         return replace(self, settings=settings)
 
     def diagnosed(self, diagnose: bool) -> "Job":
-        if not isinstance(diagnose, bool):
-            raise ValueError(f"diagnose must be True or False, not {diagnose!r}.")
-        return replace(self, diagnose=diagnose)
+        return replace(self, diagnose=BOOLEAN.check("diagnose", diagnose))
 
     @property
     def folder(self) -> Path:

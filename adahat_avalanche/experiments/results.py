@@ -13,7 +13,8 @@ from adahat_avalanche.diagnostics.records import Diagnostics
 from adahat_avalanche.experiments.catalog import METHODS, REFERENCES
 from adahat_avalanche.experiments.settings import PROTOCOL, Settings, describe
 from adahat_avalanche.files import atomic_write
-from adahat_avalanche.scores import average_accuracy, require_fractions
+from adahat_avalanche.scores import average_accuracy
+from adahat_avalanche.validation import FRACTIONS
 
 FORMAT_VERSION = 1
 FILE_NAME = "result.json"
@@ -111,7 +112,7 @@ class Result:
         if type(result.settings["tasks"]) is not int:
             raise TypeError("tasks must be a whole number")
         for row in result.accuracy:
-            require_fractions("accuracy", row)
+            FRACTIONS.check("accuracy", row)
         if result.accuracy and result.method not in REFERENCES:
             average_accuracy(result.accuracy)  # Refuses what is no accuracy matrix.
         if stored.get("diagnostics") is not None:

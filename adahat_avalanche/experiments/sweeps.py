@@ -24,6 +24,7 @@ from adahat_avalanche.experiments.results import Result, with_references
 from adahat_avalanche.experiments.runs import LOCK_NAME, execute, remove_checkpoints, stored_result
 from adahat_avalanche.experiments.settings import PROTOCOL
 from adahat_avalanche.experiments.training import StrategyBuilder
+from adahat_avalanche.validation import whole_number
 
 Methods = Sequence[str | StrategyBuilder] | Mapping[str, str | StrategyBuilder]
 
@@ -134,8 +135,8 @@ def sweep(
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> list[Result]:
     """Make the planned runs that `out` does not hold yet, and return them all."""
-    if threads < 1 or (jobs is not None and jobs < 1):
-        raise ValueError("jobs and threads must be 1 or more.")
+    jobs = whole_number().or_none().check("jobs", jobs)
+    threads = whole_number().check("threads", threads)
     folders = [out / job.folder for job in planned]
     stored = map(stored_result, planned, folders)
     results = {key: result for key, result in enumerate(stored) if result and result.finished}

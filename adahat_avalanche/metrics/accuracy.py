@@ -4,6 +4,12 @@ from collections.abc import Sequence
 
 from adahat_avalanche import scores
 from adahat_avalanche.metrics.history import AccuracyScore
+from adahat_avalanche.validation import Requirement
+
+_REFERENCE = Requirement(
+    "a list with each task's accuracy as a fraction from 0 to 1",
+    lambda accuracies: len(accuracies) > 0 and all(0 <= accuracy <= 1 for accuracy in accuracies),
+)
 
 
 class AverageAccuracy(AccuracyScore):
@@ -29,7 +35,8 @@ class ForgettingRatio(AccuracyScore):
 
     def __init__(self, joint: Sequence[float], random: Sequence[float], stream: str = "test") -> None:
         super().__init__()
-        self.joint, self.random = _fractions("joint", joint), _fractions("random", random)
+        self.joint = list(map(float, _REFERENCE.check("joint", joint)))
+        self.random = list(map(float, _REFERENCE.check("random", random)))
         self.stream = stream
         # References that cannot give a ratio fail here, and not after the last task.
         scores.forgetting_ratio([self.joint[: n + 1] for n in range(len(joint))], self.joint, self.random)
@@ -48,7 +55,7 @@ class ForwardTransfer(AccuracyScore):
 
     def __init__(self, independent: Sequence[float], stream: str = "test") -> None:
         super().__init__()
-        self.independent = _fractions("independent", independent)
+        self.independent = list(map(float, _REFERENCE.check("independent", independent)))
         self.stream = stream
 
     def score(self, stream: str) -> float | None:
@@ -57,11 +64,3 @@ class ForwardTransfer(AccuracyScore):
         # An earlier task that was trained again is the latest one, so the last row is no diagonal entry.
         accuracy = self.matrix(stream, [*self.tasks, self.tasks[-1]])[:-1]
         return scores.forward_transfer(accuracy, self.independent[: len(self.tasks)])
-
-
-def _fractions(name: str, accuracies: Sequence[float]) -> list[float]:
-    if len(accuracies) == 0 or not all(0 <= accuracy <= 1 for accuracy in accuracies):
-        raise ValueError(
-            f"{name} must list each task's accuracy as a fraction from 0 to 1, not {accuracies}."
-        )
-    return [float(accuracy) for accuracy in accuracies]

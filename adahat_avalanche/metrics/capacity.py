@@ -8,6 +8,7 @@ from avalanche.evaluation.metric_results import MetricValue
 
 from adahat_avalanche.metrics.publishing import publish
 from adahat_avalanche.plugins.rates import RatePlugin
+from adahat_avalanche.validation import whole_number
 
 
 class NetworkCapacity(PluginMetric[float | None]):
@@ -19,9 +20,7 @@ class NetworkCapacity(PluginMetric[float | None]):
 
     def __init__(self, every: int | None = None) -> None:
         super().__init__()
-        if every is not None and not (isinstance(every, int) and every >= 1):
-            raise ValueError(f"every must be a positive number of steps, or None for epochs, not {every!r}.")
-        self.every = every
+        self.every = whole_number().or_none().check("every", every)
         self.reset()
 
     def result(self) -> float | None:

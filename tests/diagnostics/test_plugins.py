@@ -187,7 +187,7 @@ def test_each_task_gets_one_record_even_without_task_labels(kind, cut_up, epochs
         (lambda b: LinearProbePlugin(b.train_stream, []), "test_stream must be"),
         (lambda b: LearningSpeedPlugin(b.train_stream, sample_size=0.5), "sample_size must be a whole"),
         (lambda b: LearningSpeedPlugin(b.train_stream, batch_size=0), "batch_size must be"),
-        (lambda b: LearningSpeedPlugin(b.train_stream, seed=-1), "seed must be a whole number, 0 or more"),
+        (lambda b: LearningSpeedPlugin(b.train_stream, seed=-1), "seed must be a whole number of at least 0"),
         (lambda b: StabilityGapPlugin(b.test_stream, every=0), "every must be"),
         (lambda b: StabilityGapPlugin(b.test_stream, max_tasks=True), "max_tasks must be"),
         (lambda b: StabilityGapPlugin(b.test_stream[:1]), "Experience 1 is being trained, but stream has no"),

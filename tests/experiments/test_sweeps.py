@@ -83,7 +83,7 @@ def test_a_failed_run_loses_no_other_and_is_tried_again(tmp_path):
         ({"epochs": [1, 0]}, "epochs must be"),
         ({"seeds": 0}, "nothing to run"),
         ({"methods": []}, "nothing to run"),
-        ({"jobs": 0}, "jobs and threads"),
+        ({"jobs": 0}, "jobs must be a whole number"),
     ],
 )
 def test_a_bad_sweep_is_refused_before_anything_runs(arguments, message, tmp_path):

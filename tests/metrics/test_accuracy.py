@@ -214,7 +214,7 @@ def test_state_is_plain_data_and_carries_a_run_on():
     ("metric", "arguments", "message"),
     [
         (ForwardTransfer, [[97.1, 96.0]], "fraction from 0 to 1"),
-        (ForwardTransfer, [[]], "independent must list"),
+        (ForwardTransfer, [[]], "independent must be a list"),
         (ForgettingRatio, [[0.9, 0.9], [0.1]], "random must list one accuracy for each of the 2"),
         (ForgettingRatio, [[0.1], [0.1]], "undefined"),
     ],

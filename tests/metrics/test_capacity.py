@@ -61,5 +61,5 @@ def test_an_exhausted_network_has_no_logarithm(monkeypatch):
 
 @pytest.mark.parametrize("every", [0, -1, 0.5])
 def test_a_bad_interval_is_refused(every):
-    with pytest.raises(ValueError, match="every must be a positive number of steps"):
+    with pytest.raises(ValueError, match="every must be a whole number of at least 1"):
         NetworkCapacity(every)
