@@ -1,4 +1,4 @@
-"""The global random generators, as a state that can be put back or stored."""
+"""The global random generators: seeding them, and storing and restoring their state."""
 
 import random
 from collections.abc import Iterator
@@ -7,6 +7,15 @@ from typing import Any
 
 import numpy as np
 import torch
+
+
+def reseed(*keys: int) -> None:
+    """Seed Python's, NumPy's and PyTorch's generators from keys such as a seed, a task and an epoch."""
+    # The length comes first because SeedSequence does not tell (0,) from (0, 0).
+    seed = int(np.random.SeedSequence([len(keys), *keys]).generate_state(1)[0])
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
 
 
 def random_state() -> dict[str, Any]:

@@ -11,8 +11,8 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import ListedColormap, Normalize
 from matplotlib.ticker import ScalarFormatter
 
+from adahat_avalanche.axes import LEGEND, axes_or_new, tick_whole_numbers
 from adahat_avalanche.diagnostics.records import TaskCurve, TaskProbe, TaskSpeed
-from adahat_avalanche.experiments.axes import LEGEND, axes_or_new, tick_whole_numbers
 from adahat_avalanche.validation import Requirement
 
 _TASK_COLOURS = ListedColormap(colormaps["viridis"](np.linspace(0, 0.85, 256)))  # Yellow is lost on white.

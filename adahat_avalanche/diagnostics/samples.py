@@ -12,9 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from adahat_avalanche.data import batches
-from adahat_avalanche.experiments.training import reseed
 from adahat_avalanche.gating import GatedModel
-from adahat_avalanche.randomness import preserved_randomness
+from adahat_avalanche.randomness import preserved_randomness, reseed
 from adahat_avalanche.validation import whole_number
 
 

@@ -18,8 +18,9 @@ from adahat_avalanche.experiments.benchmarks import Benchmark, first_tasks, hold
 from adahat_avalanche.experiments.catalog import BASELINES, BENCHMARKS, METHODS, REFERENCES
 from adahat_avalanche.experiments.scenarios import with_one_head, without_task_labels
 from adahat_avalanche.experiments.settings import DEFAULTS, Settings, changed, describe
-from adahat_avalanche.experiments.training import StrategyBuilder, reseed
+from adahat_avalanche.experiments.training import StrategyBuilder
 from adahat_avalanche.gated_strategy import GatedStrategy
+from adahat_avalanche.randomness import reseed
 from adahat_avalanche.validation import BOOLEAN
 
 Network = Callable[[], nn.Module]

@@ -1,13 +1,11 @@
 """Training and testing under one protocol, so that two runs differ in nothing but their settings."""
 
-import random
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from statistics import fmean
 from typing import Any
 
-import numpy as np
 import torch
 from avalanche.core import SupervisedPlugin
 from avalanche.training.templates import SupervisedTemplate
@@ -17,7 +15,7 @@ from adahat_avalanche.experiments.networks import with_task_heads
 from adahat_avalanche.experiments.settings import Settings
 from adahat_avalanche.gated_strategy import GatedStrategy
 from adahat_avalanche.plugins.fast_data import FastDataPlugin
-from adahat_avalanche.randomness import preserved_randomness
+from adahat_avalanche.randomness import preserved_randomness, reseed
 
 StrategyBuilder = Callable[..., SupervisedTemplate]
 
@@ -70,14 +68,6 @@ def cpu_threads(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
-
-
-def reseed(*keys: int) -> None:
-    # The length comes first because SeedSequence does not tell (0,) from (0, 0).
-    seed = int(np.random.SeedSequence([len(keys), *keys]).generate_state(1)[0])
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)
 
 
 def _new_strategy(build: StrategyBuilder, model: nn.Module, settings: Settings) -> SupervisedTemplate:
