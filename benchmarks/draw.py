@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 import adahat_avalanche as ada
-from adahat_avalanche.experiments.tables import markdown_table
+from adahat_avalanche.experiments.reporting.tables import markdown_table
 
 RESULTS = Path(__file__).parent / "results"
 FIGURES = Path(__file__).parent.parent / "docs" / "figures"

@@ -24,8 +24,8 @@ from zoo import ZOO
 from adahat_avalanche import GatedModel
 from adahat_avalanche.experiments.benchmarks import first_tasks
 from adahat_avalanche.experiments.catalog import HAT_FAMILY
-from adahat_avalanche.experiments.jobs import Job, find_benchmark, find_method
-from adahat_avalanche.experiments.training import Learner, repeatable
+from adahat_avalanche.experiments.running.jobs import Job, find_benchmark, find_method
+from adahat_avalanche.experiments.running.training import Learner, repeatable
 from adahat_avalanche.gating.substitution import call
 
 CHANGED_SETTINGS = {"permuted-mnist": {}, "split-cifar100": {"epochs": 1}}

@@ -23,8 +23,8 @@ from torchvision.models.resnet import BasicBlock, ResNet
 
 from adahat_avalanche import Benchmark, Result, backward_transfer
 from adahat_avalanche.experiments.benchmarks import PERMUTED_MNIST, SPLIT_CIFAR100
-from adahat_avalanche.experiments.jobs import Job, find_method
-from adahat_avalanche.experiments.runs import execute, remove_checkpoints
+from adahat_avalanche.experiments.running.jobs import Job, find_method
+from adahat_avalanche.experiments.running.runs import execute, remove_checkpoints
 from adahat_avalanche.gating import ration, task_store
 from adahat_avalanche.plugins import update_scaling
 

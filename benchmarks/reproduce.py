@@ -17,11 +17,11 @@ from cropped_resnet import CROPPED_CIFAR100
 from rich.console import Console
 
 from adahat_avalanche.experiments.benchmarks import PERMUTED_MNIST, Benchmark
-from adahat_avalanche.experiments.jobs import Job
+from adahat_avalanche.experiments.reporting.tables import terminal_table
 from adahat_avalanche.experiments.results import FILE_NAME, Result
+from adahat_avalanche.experiments.running.jobs import Job
+from adahat_avalanche.experiments.running.sweeps import RunsFailedError, plan, sweep
 from adahat_avalanche.experiments.settings import PRECISIONS
-from adahat_avalanche.experiments.sweeps import RunsFailedError, plan, sweep
-from adahat_avalanche.experiments.tables import terminal_table
 
 RESULTS = Path(__file__).parent / "results"
 

@@ -9,7 +9,7 @@ adahat_avalanche/experiments/benchmarks.py. An interrupted search goes on where 
 import argparse
 from pathlib import Path
 
-from adahat_avalanche.experiments.sweeps import compare
+from adahat_avalanche.experiments.running.sweeps import compare
 from adahat_avalanche.scores import average_accuracy
 
 GRIDS = {

@@ -14,10 +14,10 @@ from adahat_avalanche.cli.importing import lasting_objects
 from adahat_avalanche.cli.progress import progress_bars
 from adahat_avalanche.diagnostics import presentation
 from adahat_avalanche.diagnostics.records import Diagnostics, worst_case_accuracy
-from adahat_avalanche.experiments.figures import plot_accuracy_matrix
-from adahat_avalanche.experiments.report import report as write_report
+from adahat_avalanche.experiments.reporting.figures import plot_accuracy_matrix
+from adahat_avalanche.experiments.reporting.report import report as write_report
+from adahat_avalanche.experiments.reporting.tables import terminal_table
 from adahat_avalanche.experiments.results import FILE_NAME, Result, load_results
-from adahat_avalanche.experiments.tables import terminal_table
 from adahat_avalanche.files import atomic_write
 from adahat_avalanche.scores import average_accuracy, backward_transfer
 
@@ -26,8 +26,8 @@ def run(arguments: Namespace) -> int:
     with progress_bars() as bars:
         tasks_bar = bars.add_task("Loading", total=None)
         with lasting_objects():
-            from adahat_avalanche.experiments.jobs import Job, find_benchmark, find_method
-            from adahat_avalanche.experiments.runs import execute
+            from adahat_avalanche.experiments.running.jobs import Job, find_benchmark, find_method
+            from adahat_avalanche.experiments.running.runs import execute
 
         changes = {name: values[0] for name, values in arguments.settings.items()}
         job = Job.of(find_benchmark(arguments.benchmark), *find_method(arguments.method)).changed(changes)
@@ -66,7 +66,7 @@ def compare(arguments: Namespace) -> int:
     with progress_bars() as bars:
         bar = bars.add_task("Loading", total=None)
         with lasting_objects():
-            from adahat_avalanche.experiments import sweeps
+            from adahat_avalanche.experiments.running import sweeps
 
         def show(done: int, total: int) -> None:
             bars.update(bar, description="Runs", completed=done, total=total)

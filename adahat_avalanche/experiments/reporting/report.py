@@ -14,7 +14,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from adahat_avalanche.diagnostics import presentation
-from adahat_avalanche.experiments import figures, tables
+from adahat_avalanche.experiments.reporting import figures, tables
 from adahat_avalanche.experiments.results import Result, group_by_variant, load_results
 from adahat_avalanche.experiments.settings import describe
 from adahat_avalanche.files import atomic_write

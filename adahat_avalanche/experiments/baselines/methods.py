@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from adahat_avalanche import checkpoints
-from adahat_avalanche.experiments.baseline_plugins import (
+from adahat_avalanche.experiments.baselines.plugins import (
     FastReplay,
     Freeze,
     FrozenTeacherLwF,
@@ -17,7 +17,7 @@ from adahat_avalanche.experiments.baseline_plugins import (
     SharedMAS,
     SharedSI,
 )
-from adahat_avalanche.experiments.merging import Merge, MergeAdapters
+from adahat_avalanche.experiments.baselines.weight_merging import Merge, MergeAdapters
 from adahat_avalanche.experiments.settings import Settings
 from adahat_avalanche.precision import MixedPrecision
 from adahat_avalanche.validation import number, whole_number

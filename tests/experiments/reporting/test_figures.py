@@ -2,12 +2,12 @@ import io
 
 import numpy as np
 import pytest
-from experiments.made_up_results import AWKWARD_NAME, result
+from experiments.reporting.made_up_results import AWKWARD_NAME, result
 from matplotlib import pyplot
 from matplotlib.figure import Figure
 
-from adahat_avalanche.experiments import figures
 from adahat_avalanche.experiments.catalog import METHODS
+from adahat_avalanche.experiments.reporting import figures
 
 
 @pytest.fixture

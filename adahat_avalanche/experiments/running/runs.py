@@ -18,12 +18,16 @@ from adahat_avalanche.diagnostics.records import Diagnostics
 from adahat_avalanche.experiments.baselines import Baseline
 from adahat_avalanche.experiments.benchmarks import Benchmark, first_tasks
 from adahat_avalanche.experiments.catalog import DEFAULT_BENCHMARK, DEFAULT_METHOD, METHODS
-from adahat_avalanche.experiments.jobs import Job, Network, find_benchmark, find_method
-from adahat_avalanche.experiments.recording import GateRecorder, diagnostic_plugins, steps_of_task
-from adahat_avalanche.experiments.references import independent_accuracy, joint_accuracy, random_accuracy
 from adahat_avalanche.experiments.results import FILE_NAME, Result
+from adahat_avalanche.experiments.running.jobs import Job, Network, find_benchmark, find_method
+from adahat_avalanche.experiments.running.recording import GateRecorder, diagnostic_plugins, steps_of_task
+from adahat_avalanche.experiments.running.references import (
+    independent_accuracy,
+    joint_accuracy,
+    random_accuracy,
+)
+from adahat_avalanche.experiments.running.training import Learner, StrategyBuilder, cpu_threads, repeatable
 from adahat_avalanche.experiments.settings import DEFAULTS, Settings, describe
-from adahat_avalanche.experiments.training import Learner, StrategyBuilder, cpu_threads, repeatable
 from adahat_avalanche.gated_strategy import GatedStrategy
 
 # Called after each step with the task, the steps made in it, and the steps planned for it.

@@ -11,7 +11,6 @@ from typing import Any
 import loky
 import numpy as np
 
-from adahat_avalanche.experiments import workers
 from adahat_avalanche.experiments.benchmarks import Benchmark
 from adahat_avalanche.experiments.catalog import (
     DEFAULT_BENCHMARK,
@@ -19,11 +18,12 @@ from adahat_avalanche.experiments.catalog import (
     DEFAULT_SEEDS,
     REFERENCES,
 )
-from adahat_avalanche.experiments.jobs import Job, find_benchmark, find_method
 from adahat_avalanche.experiments.results import Result, with_references
-from adahat_avalanche.experiments.runs import LOCK_NAME, execute, remove_checkpoints, stored_result
+from adahat_avalanche.experiments.running import workers
+from adahat_avalanche.experiments.running.jobs import Job, find_benchmark, find_method
+from adahat_avalanche.experiments.running.runs import LOCK_NAME, execute, remove_checkpoints, stored_result
+from adahat_avalanche.experiments.running.training import StrategyBuilder
 from adahat_avalanche.experiments.settings import PROTOCOL
-from adahat_avalanche.experiments.training import StrategyBuilder
 from adahat_avalanche.validation import whole_number
 
 Methods = Sequence[str | StrategyBuilder] | Mapping[str, str | StrategyBuilder]

@@ -11,7 +11,7 @@ from torch import nn
 from adahat_avalanche import Benchmark, permuted_digits, run
 from adahat_avalanche.experiments.baselines import merging
 from adahat_avalanche.experiments.networks import MultiHeadNetwork
-from adahat_avalanche.experiments.training import Learner
+from adahat_avalanche.experiments.running.training import Learner
 
 TASKS = list(permuted_digits(3).train_stream)
 FULL_AND_LORA = pytest.mark.parametrize("lora_rank", [None, 2])

@@ -16,9 +16,9 @@ from torch import nn
 from adahat_avalanche.experiments.baselines import REGULARISATION
 from adahat_avalanche.experiments.benchmarks import Benchmark, first_tasks, hold_out
 from adahat_avalanche.experiments.catalog import BASELINES, BENCHMARKS, METHODS, REFERENCES
-from adahat_avalanche.experiments.scenarios import with_one_head, without_task_labels
+from adahat_avalanche.experiments.running.scenarios import with_one_head, without_task_labels
+from adahat_avalanche.experiments.running.training import StrategyBuilder
 from adahat_avalanche.experiments.settings import DEFAULTS, Settings, changed, describe
-from adahat_avalanche.experiments.training import StrategyBuilder
 from adahat_avalanche.gated_strategy import GatedStrategy
 from adahat_avalanche.randomness import reseed
 from adahat_avalanche.validation import BOOLEAN

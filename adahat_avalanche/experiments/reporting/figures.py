@@ -14,8 +14,8 @@ from matplotlib.patches import Patch
 from numpy.typing import ArrayLike
 
 from adahat_avalanche.axes import LEGEND, axes_or_new, tick_whole_numbers
+from adahat_avalanche.experiments.reporting.styles import line_styles
 from adahat_avalanche.experiments.results import Result, group_by_variant
-from adahat_avalanche.experiments.styles import line_styles
 from adahat_avalanche.scores import AccuracyMatrix, average_accuracy
 
 # A variant's x values, and a row of y values for each of its seeds.

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from experiments.test_runs import QUICK, STATEFUL, interrupt, without_times
+from experiments.running.test_runs import QUICK, STATEFUL, interrupt, without_times
 
 from adahat_avalanche import Result, compare, load_results, report, run, worst_case_accuracy
 from adahat_avalanche.cli import main
 
-STORED = Path(__file__).parents[2] / "benchmarks" / "results" / "mnist-table" / "adahat" / "seed-0"
+STORED = Path(__file__).parents[3] / "benchmarks" / "results" / "mnist-table" / "adahat" / "seed-0"
 
 
 @pytest.fixture(scope="module")

@@ -2,11 +2,16 @@ import csv
 import io
 
 import pytest
-from experiments.made_up_results import AWKWARD_NAME, result
+from experiments.reporting.made_up_results import AWKWARD_NAME, result
 from markdown_it import MarkdownIt
 from rich.console import Console
 
-from adahat_avalanche.experiments.tables import csv_table, latex_table, markdown_table, terminal_table
+from adahat_avalanche.experiments.reporting.tables import (
+    csv_table,
+    latex_table,
+    markdown_table,
+    terminal_table,
+)
 
 
 @pytest.fixture

@@ -6,9 +6,9 @@ import sys
 from xml.etree import ElementTree
 
 import pytest
-from experiments.made_up_results import AWKWARD_NAME, result
+from experiments.reporting.made_up_results import AWKWARD_NAME, result
 
-from adahat_avalanche.experiments.report import report
+from adahat_avalanche.experiments.reporting.report import report
 
 
 def store(directory, runs):

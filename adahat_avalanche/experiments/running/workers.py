@@ -12,7 +12,7 @@ from typing import Any
 
 import loky
 
-from adahat_avalanche.experiments.training import cpu_threads
+from adahat_avalanche.experiments.running.training import cpu_threads
 
 Calls = Mapping[int, Callable[[], Any]]
 Outcomes = Iterator[tuple[int, Any]]

@@ -1,0 +1,1 @@
+"""Tables, figures and the report of stored results. Nothing here loads torch."""
