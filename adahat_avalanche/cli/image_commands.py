@@ -37,8 +37,8 @@ def learn(arguments: Namespace) -> int:
 
             return advance
 
-        options = {field.name: getattr(arguments, field.name) for field in fields(changes.Lesson)}
-        catalog = changes.learn(arguments.model, changes.Lesson(**options), _warn, stage)
+        options = {field.name: getattr(arguments, field.name) for field in fields(changes.LearnOptions)}
+        catalog = changes.learn(arguments.model, changes.LearnOptions(**options), _warn, stage)
 
     task = catalog.task(arguments.task)
     print(

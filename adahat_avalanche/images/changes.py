@@ -20,7 +20,7 @@ _COARSE_SIZE = 96  # Up to this, a model that began on small images wastes most 
 
 
 @dataclass(frozen=True)
-class Lesson:
+class LearnOptions:
     """The options of `adahat learn`. The last three belong to the model, and are set by its first task."""
 
     images: Path
@@ -34,33 +34,33 @@ class Lesson:
     expected_tasks: int | None
 
 
-def learn(folder: Path, lesson: Lesson, warn: Warn, stage: Stage) -> Catalog:
-    torch.manual_seed(lesson.seed)
+def learn(folder: Path, options: LearnOptions, warn: Warn, stage: Stage) -> Catalog:
+    torch.manual_seed(options.seed)
     if store.holds_model(folder):
         with store.changing(folder):
             model = ImageModel.open(folder)
-            _require_same_settings(model.catalog, lesson)
-            classes = _classes(lesson, model.tasks, warn, stage)
+            _require_same_settings(model.catalog, options)
+            classes = _classes(options, model.tasks, warn, stage)
             side = folders.typical_side(classes)
             if model.catalog.size <= min(side / 4, _COARSE_SIZE):
                 warn(
                     f"These images of about {side} pixels are shrunk to this model's {model.catalog.size}. "
                     "If fine detail matters, start a new model folder with a larger --size."
                 )
-            _teach(model, lesson, classes, stage)
+            _teach(model, options, classes, stage)
             store.write(folder, *model.contents())
         return model.catalog
 
     store.require_vacant(folder)
-    backbone = lesson.backbone or DEFAULT_BACKBONE
+    backbone = options.backbone or DEFAULT_BACKBONE
     if backbone != SMALL:
         backbones.timm_config(backbone)  # A mistyped name should not wait for every image to be read.
-        if lesson.expected_tasks is not None:
+        if options.expected_tasks is not None:
             raise ValueError(f"--expected-tasks is for --backbone {SMALL}. A pretrained one never fills up.")
-    classes = _classes(lesson, {}, warn, stage)
+    classes = _classes(options, {}, warn, stage)
     side = folders.typical_side(classes)
-    model = _new_model(backbones.new_catalog(backbone, lesson.size, lesson.expected_tasks, side))
-    _teach(model, lesson, classes, stage)
+    model = _new_model(backbones.new_catalog(backbone, options.size, options.expected_tasks, side))
+    _teach(model, options, classes, stage)
     store.create(folder, *model.contents())
     return model.catalog
 
@@ -74,37 +74,37 @@ def forget(folder: Path, name: str) -> Catalog:
     return model.catalog
 
 
-def _require_same_settings(catalog: Catalog, lesson: Lesson) -> None:
+def _require_same_settings(catalog: Catalog, options: LearnOptions) -> None:
     for setting in ("backbone", "size", "expected_tasks"):
-        if getattr(lesson, setting) not in (None, fixed := getattr(catalog, setting)):
+        if getattr(options, setting) not in (None, fixed := getattr(catalog, setting)):
             raise ValueError(
                 f"--{setting.replace('_', '-')} was set by this model's first task, to {fixed or 'none'}. "
                 "Leave it out, or start a new model folder."
             )
 
 
-def _classes(lesson: Lesson, tasks: dict[str, Task], warn: Warn, stage: Stage) -> Classes:
+def _classes(options: LearnOptions, tasks: dict[str, Task], warn: Warn, stage: Stage) -> Classes:
     """The readable images of each class. The classes that the task already has keep their places."""
-    earlier = tasks.get(canonical(lesson.task))
-    if earlier and not lesson.continued:
-        raise ValueError(f"There is a task {lesson.task!r}. Choose another name, or give --continue.")
-    if lesson.continued and not earlier:
-        raise ValueError(f"There is no task {lesson.task!r} to continue. The tasks are {list(tasks)}.")
-    found = folders.find_classes(lesson.images, warn)
+    earlier = tasks.get(canonical(options.task))
+    if earlier and not options.continued:
+        raise ValueError(f"There is a task {options.task!r}. Choose another name, or give --continue.")
+    if options.continued and not earlier:
+        raise ValueError(f"There is no task {options.task!r} to continue. The tasks are {list(tasks)}.")
+    found = folders.find_classes(options.images, warn)
     known = earlier.classes if earlier else []
     if missing := [name for name in known if name not in found]:
         raise ValueError(
-            f"{lesson.images} lacks the classes {missing} of {lesson.task!r}, and training without them "
+            f"{options.images} lacks the classes {missing} of {options.task!r}, and training without them "
             "would make the task lose them. Add images of each, or learn this folder as a new task."
         )
     if len(found) < 2:
         raise ValueError(
-            f"{lesson.images} has only the class {next(iter(found))!r}. Add a subfolder of images to tell "
+            f"{options.images} has only the class {next(iter(found))!r}. Add a subfolder of images to tell "
             "it from."
         )
     if earlier and (kept := sum(len(found[name]) for name in known)) < earlier.trained_on / 2:
         warn(
-            f"The earlier classes of {lesson.task!r} have {kept} images here, and had {earlier.trained_on}. "
+            f"The earlier classes of {options.task!r} have {kept} images here, and had {earlier.trained_on}. "
             "They may get worse; more of their images would keep them better."
         )
     ordered = {name: found[name] for name in known} | found
@@ -121,12 +121,12 @@ def _new_model(catalog: Catalog) -> ImageModel:
         ) from error
 
 
-def _teach(model: ImageModel, lesson: Lesson, classes: Classes, stage: Stage) -> None:
-    name = canonical(lesson.task)
-    label = model.tasks[name].label if lesson.continued else max(model.gated.tasks, default=-1) + 1
-    to_train, held_out = folders.hold_out(classes, lesson.validation)
-    steps = lesson.steps or training.default_steps(_count(to_train), model.catalog.pretrained)
-    torch.manual_seed(lesson.seed)
+def _teach(model: ImageModel, options: LearnOptions, classes: Classes, stage: Stage) -> None:
+    name = canonical(options.task)
+    label = model.tasks[name].label if options.continued else max(model.gated.tasks, default=-1) + 1
+    to_train, held_out = folders.hold_out(classes, options.validation)
+    steps = options.steps or training.default_steps(_count(to_train), model.catalog.pretrained)
+    torch.manual_seed(options.seed)
     training.train(model, label, list(to_train.values()), steps, stage("Training", steps))
 
     model.tasks[name] = task = Task(label, list(classes), _count(to_train), _count(held_out))
