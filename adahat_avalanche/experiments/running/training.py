@@ -55,9 +55,17 @@ class Learner:
 
 @contextmanager
 def repeatable() -> Iterator[None]:
-    """Choose deterministic GPU kernels, and leave the caller's random generators as they were."""
-    with preserved_randomness(), torch.backends.cudnn.flags(enabled=True, deterministic=True):
-        yield
+    """Choose deterministic GPU kernels, and afterwards restore the caller's choice and random generators."""
+    # Not `cudnn.flags`: it resets all other flags, TF32 too, and can raise once `fp32_precision` is set.
+    cudnn = torch.backends.cudnn
+    before = cudnn.deterministic, cudnn.benchmark
+    try:
+        # Benchmarking picks kernels by their timing, which differs from run to run.
+        cudnn.deterministic, cudnn.benchmark = True, False
+        with preserved_randomness():
+            yield
+    finally:
+        cudnn.deterministic, cudnn.benchmark = before
 
 
 @contextmanager
