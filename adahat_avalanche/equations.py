@@ -38,11 +38,6 @@ def gradient_compensation(embedding: Tensor, scale: float, s_max: float) -> Tens
     return annealed.div_(embedding.cosh().add_(1)).mul_(s_max / scale)
 
 
-def summative_attention(masks: Tensor) -> Tensor:
-    """Eq. 7: how many of the stacked masks use each unit. Where it is above 0, Eq. 2 is 1."""
-    return masks.sum(0, dtype=torch.float32)
-
-
 def free_unit_shares(summative: Tensor) -> Tensor:
     """The part of Eq. 6 that is fixed during a task: 1/n on each of the n free units, 0 elsewhere."""
     free = summative == 0
@@ -54,6 +49,17 @@ def network_sparsity(gates: Tensor, free_shares: Tensor) -> Tensor:
     return gates.dot(free_shares.to(gates.dtype))
 
 
+def summative_attention(earlier: Tensor, mask: Tensor) -> Tensor:
+    """Eq. 7: how many tasks use each unit, with one more task's mask. Where it is above 0, Eq. 2 is 1."""
+    return earlier.float() + mask
+
+
 def importance(rows: Tensor, columns: Tensor) -> Tensor:
     """The minimum in Eq. 4 and 9: a weight matters as much as the less used of its two units."""
     return torch.minimum(rows, columns)
+
+
+def adjustment_rate(importance: Tensor, sparsity: float, alpha: float, epsilon: float) -> Tensor:
+    """Eq. 9: AdaHAT's rate r / (importance + r), with r = alpha / (sparsity + epsilon)."""
+    r = alpha / (sparsity + epsilon)
+    return (importance / r).add_(1).reciprocal_()  # In this form a free weight gets exactly 1.

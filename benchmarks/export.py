@@ -17,6 +17,7 @@ import warnings
 from collections.abc import Callable
 
 import torch
+from adahat_avalanche.gating.substitution import call
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from zoo import ZOO
@@ -26,7 +27,6 @@ from adahat_avalanche.experiments.benchmarks import first_tasks
 from adahat_avalanche.experiments.catalog import HAT_FAMILY
 from adahat_avalanche.experiments.running.jobs import Job, find_benchmark, find_method
 from adahat_avalanche.experiments.running.training import Learner, repeatable
-from adahat_avalanche.gating.substitution import call
 
 CHANGED_SETTINGS = {"permuted-mnist": {}, "split-cifar100": {"epochs": 1}}
 COLUMNS = ["Parameters", "Of the ungated network", "Bytes", "Largest logit difference", "Time to export (s)"]

@@ -18,6 +18,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from adahat_avalanche.gating import ration, task_store
 from torch import nn
 from torchvision.models.resnet import BasicBlock, ResNet
 
@@ -25,7 +26,6 @@ from adahat_avalanche import Benchmark, Result, backward_transfer
 from adahat_avalanche.experiments.benchmarks import PERMUTED_MNIST, SPLIT_CIFAR100
 from adahat_avalanche.experiments.running.jobs import Job, find_method
 from adahat_avalanche.experiments.running.runs import execute, remove_checkpoints
-from adahat_avalanche.gating import ration, task_store
 from adahat_avalanche.plugins import update_scaling
 
 RESULTS = Path(__file__).parent / "results" / "rationing"

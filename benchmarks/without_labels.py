@@ -10,13 +10,13 @@ from time import process_time
 from typing import Any
 
 import torch
+from adahat_avalanche.plugins.task_labels import sample_batches
 from cropped_resnet import CROPPED_CIFAR100
 
 from adahat_avalanche import Benchmark, GatedModel, batches
 from adahat_avalanche.experiments.benchmarks import PERMUTED_MNIST, SPLIT_CIFAR100, SPLIT_MNIST, first_tasks
 from adahat_avalanche.experiments.running.jobs import Job, find_method
 from adahat_avalanche.experiments.running.training import Learner, repeatable
-from adahat_avalanche.plugins.task_labels import sample_batches
 
 OURS = ["rationed-hat", "hat", "adahat"]
 GRIDS = {

@@ -5,7 +5,8 @@ from avalanche.benchmarks import tensors_benchmark
 from avalanche.core import SupervisedPlugin
 from torch import nn
 
-from adahat_avalanche import HAT
+from adahat_avalanche import HAT, GatedStrategy
+from adahat_avalanche.methods import HardAttention
 
 PROBE = torch.randn(6, 12, generator=torch.Generator().manual_seed(1))
 
@@ -37,6 +38,26 @@ def build(kind=HAT, net=None, optimizer=None, **settings):
     optimizer = optimizer or torch.optim.AdamW(net.parameters(), lr=0.01, weight_decay=0.1)
     defaults = {"train_mb_size": 8, "train_epochs": 2, "evaluator": None}
     return kind(model=net, optimizer=optimizer, **defaults | settings)
+
+
+class RandomGates(HardAttention):
+    def __init__(self, share):
+        self.s_max, self.share = 400.0, share
+
+    def begin(self, task):
+        return {
+            "embedding": nn.Parameter(self.share - 1e-3 - torch.rand_like(super().begin(task)["embedding"]))
+        }
+
+
+def with_random_gates(model, x, share=0.5, classes=(0, 1, 2), label=0, plugins=()):
+    """The model after a task that has this share of its units open, and whose one step changed no weight."""
+    y = torch.tensor(classes)[torch.arange(len(x)) % len(classes)]
+    settings = {"train_mb_size": len(x), "train_epochs": 1, "plugins": plugins}
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    strategy = build(GatedStrategy, model, optimizer, method=RandomGates(share), **settings)
+    strategy.train(benchmark_of([(x, y)], [label]).train_stream)
+    return strategy.model.eval()
 
 
 @torch.no_grad()

@@ -5,7 +5,7 @@ import io
 
 import pytest
 import torch
-from avalanche.benchmarks import benchmark_from_datasets, nc_benchmark, task_incremental_benchmark
+from avalanche.benchmarks import benchmark_from_datasets, task_incremental_benchmark
 from avalanche.benchmarks.scenarios.validation_scenario import benchmark_with_validation_stream
 from avalanche.benchmarks.utils import AvalancheDataset
 from avalanche.evaluation.metrics import accuracy_metrics, forgetting_metrics
@@ -50,6 +50,7 @@ from torch.utils.data import TensorDataset
 
 import adahat_avalanche as ada
 from adahat_avalanche import HAT, AdaHAT
+from adahat_avalanche.equations import annealed_scale
 
 
 class HeadByKeyword(MTSimpleMLP):
@@ -110,16 +111,6 @@ def test_the_users_own_network_never_answers_without_gates(model):
     arguments = (PROBE, 0) if isinstance(net, MultiTaskModule) else (PROBE,)
     with pytest.raises(RuntimeError, match=r"strategy\.model"):
         net(*arguments)
-
-
-def test_a_benchmark_without_task_labels_is_refused_before_any_step():
-    data = TensorDataset(*blobs(0, classes=range(6)))
-    strategy = build()
-    with pytest.raises(ValueError, match="return_task_id=True"):
-        strategy.train(nc_benchmark(data, data, 2, task_labels=False).train_stream[0])
-    with pytest.raises(ValueError, match="return_task_id=True"):
-        strategy.train(benchmark_from_datasets(train=[AvalancheDataset(data)]).train_stream[0])
-    assert strategy.clock.train_iterations == 0
 
 
 @pytest.mark.parametrize("fast_data", [True, False])
@@ -235,7 +226,9 @@ def test_a_plugin_that_writes_to_the_weights_cannot_reach_a_finished_task(event)
 
 def test_plugins_see_the_gates_as_soon_as_training_starts():
     sizes = []
-    plugins = [on("before_training", lambda strategy: sizes.append(len(strategy.model.embedding)))]
+    plugins = [
+        on("before_training", lambda strategy: sizes.append(len(strategy.model.method_state.embedding)))
+    ]
     build(plugins=plugins).train(benchmark_of().train_stream[0])
     assert sizes == [32 + 24]
 
@@ -296,9 +289,13 @@ def test_data_sets_of_ones_own_with_task_labels_added():
     assert accuracy(strategy, benchmark.test_stream[1]) > 0.9
 
 
+def scale_of(strategy, s_max=400):
+    return annealed_scale(*strategy.model.dispatcher.step.progress[:2], s_max)
+
+
 def test_a_task_of_one_batch_trains_at_the_full_scale():
     scales = []
-    strategy = build(train_mb_size=100, plugins=[on("after_forward", lambda s: scales.append(s.model.scale))])
+    strategy = build(train_mb_size=100, plugins=[on("after_forward", lambda s: scales.append(scale_of(s)))])
     train_and_check_others_stay(strategy, benchmark_of().train_stream)
     assert set(scales) == {400}
 
@@ -310,7 +307,7 @@ def test_annealing_follows_a_loader_that_changes_between_epochs():
     scales = []
     plugins = [
         on("before_training_epoch", halve_the_batches),
-        on("after_forward", lambda strategy: scales.append(strategy.model.scale)),
+        on("after_forward", lambda strategy: scales.append(scale_of(strategy, 4))),
     ]
     build(s_max=4, plugins=plugins).train(benchmark_of().train_stream[0])
     assert scales == [0.25, 4, 0.25, 1.5, 2.75, 4]
@@ -348,7 +345,7 @@ def test_a_nan_loss_stops_the_task_and_undoes_it(kind):
     x, y = blobs(1)
     x[29] = torch.nan
     benchmark = benchmark_of([blobs(0), (x, y), blobs(2)])
-    strategy = build(kind)
+    strategy = build(kind, train_epochs=4)
     strategy.train(benchmark.train_stream[0])
     before = copied_state(strategy.model)
     with pytest.raises(FloatingPointError, match="loss became nan while training task 1"):
@@ -450,16 +447,3 @@ def test_every_callback_reaches_plugins_and_metrics_as_under_naive():
         return heard
 
     assert calls(AdaHAT) == calls(Naive)
-
-
-def test_large_linear_layers_train_as_in_a_strategy_without_the_quick_kernel():
-    def weights(kind, **options):
-        torch.manual_seed(0)
-        net = nn.Sequential(nn.Linear(12, 2000), nn.ReLU(), nn.Linear(2000, 50), nn.ReLU(), nn.Linear(50, 3))
-        build(kind, net, torch.optim.SGD(net.parameters(), 0.01), **options).train(
-            benchmark_of().train_stream[0]
-        )
-        return list(net.parameters())
-
-    plugins = [ada.MaskRegularizationPlugin(), ada.GradientScalingPlugin()]
-    torch.testing.assert_close(weights(AdaHAT), weights(Naive, plugins=plugins), rtol=1e-3, atol=1e-5)

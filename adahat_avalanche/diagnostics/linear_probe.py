@@ -83,7 +83,7 @@ class LinearProbePlugin(DiagnosticPlugin[TaskProbe]):
         last: list[Any] = []
 
         def note(layer: nn.Module, inputs: tuple[Any, ...]) -> None:
-            last[:] = [layer, inputs[0]] if inputs else []
+            last[:] = [layer, _as_read(inputs[0], layer)] if inputs else []
 
         features, logits = [], []
         with ExitStack() as hooks:
@@ -104,7 +104,7 @@ class LinearProbePlugin(DiagnosticPlugin[TaskProbe]):
         return torch.cat(features), torch.cat(logits)
 
     def _possible_heads(self, model: nn.Module) -> list[nn.Module]:
-        """The innermost layers, since a gated head applies the task's gate between its input and theirs."""
+        """The innermost layers, since only those are called on a task's features alone."""
         head = self.head or ("eval_classifier" if isinstance(model, TrainEvalModel) else "")
         named = dict(model.named_modules())
         if head not in named:
@@ -113,6 +113,13 @@ class LinearProbePlugin(DiagnosticPlugin[TaskProbe]):
             )
         layers = [m for m in named[head].modules() if getattr(getattr(m, "weight", None), "ndim", 0) > 1]
         return layers or ([named[head]] if head else [])
+
+
+def _as_read(features: Tensor, layer: Any) -> Tensor:
+    """The features with 0 for those that the layer does not read, such as a task's closed units."""
+    if not isinstance(layer, nn.Linear):
+        return features
+    return features * layer.weight.any(0)
 
 
 def _probe_answers(features: Tensor, targets: Tensor, questions: Tensor) -> Tensor:

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from adahat_avalanche.data import batches
-from adahat_avalanche.gating import GatedModel
+from adahat_avalanche.model import GatedModel
+from adahat_avalanche.plugins.tasks import evaluating
 from adahat_avalanche.randomness import preserved_randomness, reseed
 from adahat_avalanche.validation import whole_number
 
@@ -33,10 +34,13 @@ class Sample:
         """Each batch's logits, from the strategy's own forward pass. Call it within `observing`."""
         stand_in = copy.copy(strategy)  # The real one may be in the middle of a batch of its own.
         stand_in.experience, stand_in.is_training = self.experience, False
+        stand_in.adapted_dataset = self.experience.dataset
         for batch in self.batches:
             # The copy is for networks that overwrite their input.
             stand_in.mbatch = [column.to(strategy.device, copy=True) for column in batch]
-            yield stand_in.forward().cpu()
+            with evaluating(stand_in):
+                output = stand_in.forward()
+            yield output.cpu()
 
     def right(self, strategy: Any) -> Tensor:
         """Whether each example is classified correctly. Call it within `observing`."""

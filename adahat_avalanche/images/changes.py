@@ -6,12 +6,12 @@ from pathlib import Path
 
 import torch
 
-from adahat_avalanche.gating import GatedModel
 from adahat_avalanche.images import backbones, folders, store, training
 from adahat_avalanche.images.catalog import DEFAULT_BACKBONE, SMALL, Catalog, Task
 from adahat_avalanche.images.folders import Classes, Warn
 from adahat_avalanche.images.model import ImageModel
 from adahat_avalanche.images.names import canonical
+from adahat_avalanche.model import GatedModel
 
 Stage = Callable[[str, int], Callable[[], None]]
 """Takes a stage's name and length, and returns what to call after each of its steps."""

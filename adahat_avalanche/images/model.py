@@ -12,10 +12,10 @@ from PIL import Image
 from torch import Tensor, nn
 from torchvision.transforms.v2.functional import normalize, pil_to_tensor
 
-from adahat_avalanche.gating import GatedModel
 from adahat_avalanche.images import backbones, store
 from adahat_avalanche.images.catalog import Catalog, Task
 from adahat_avalanche.images.reading import UnreadableImageError, read_image
+from adahat_avalanche.model import GatedModel
 
 File = str | os.PathLike[str]
 _BATCH_PIXELS = 64 * 64 * 64  # 64 of the smallest images, and fewer of larger ones

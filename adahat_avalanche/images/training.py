@@ -38,8 +38,8 @@ def train(
     images = _Images(model, files)
     if catalog.pretrained:
         # They never change, so their gradients need not be computed.
-        for layer in gated.plan.layers:
-            gated.backbone.tensors[layer.weight].requires_grad_(False)
+        for layer in gated.store.network.plan.layers:
+            gated.net.get_parameter(layer.weight).requires_grad_(False)
     kind: Any = HAT if catalog.pretrained else partial(RationedHAT, expected_tasks=catalog.expected_tasks)
     rate = 0.01 if catalog.pretrained else 0.003
     optimizer = torch.optim.Adam([p for p in gated.parameters() if p.requires_grad], rate)
@@ -54,12 +54,12 @@ def train(
             plugins=plugins,
             evaluator=None,
             fast_data=False,
-            infer_tasks=True,  # For statistics of full size. It trains the task that has begun, or a new one.
+            infer_tasks=True,
         )
-    if label in gated.tasks:
-        gated.begin_task(label, range(len(files)))
     dataset = AvalancheDataset([images], data_attributes=[DataAttribute(images.targets, "targets")])
-    strategy.train(benchmark_from_datasets(train=[dataset]).train_stream[0])
+    experience = benchmark_from_datasets(train=[dataset]).train_stream[0]
+    experience.continues_task = label
+    strategy.train(experience)
     gated.eval()
 
 

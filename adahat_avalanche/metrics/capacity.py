@@ -7,7 +7,7 @@ from avalanche.evaluation import PluginMetric
 from avalanche.evaluation.metric_results import MetricValue
 
 from adahat_avalanche.metrics.publishing import publish
-from adahat_avalanche.plugins.rates import RatePlugin
+from adahat_avalanche.plugins.protecting import ProtectingPlugin
 from adahat_avalanche.validation import whole_number
 
 
@@ -42,7 +42,7 @@ class NetworkCapacity(PluginMetric[float | None]):
         return type(self).__name__
 
     def _measure(self, strategy: Any) -> list[MetricValue]:
-        scalers = (plugin for plugin in strategy.plugins if isinstance(plugin, RatePlugin))
+        scalers = (plugin for plugin in strategy.plugins if isinstance(plugin, ProtectingPlugin))
         self._capacity = capacity = next((scaler.capacity() for scaler in scalers), 1.0)
         # The name has no task in it, so that the whole run makes one curve.
         where = f"train_phase/{strategy.experience.origin_stream.name}_stream"

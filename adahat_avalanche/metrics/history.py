@@ -117,6 +117,7 @@ class AccuracyScore(PluginMetric[float | None]):
 
 
 def _task_of(experience: Any) -> Task:
+    experience = getattr(experience, "as_given", experience)  # Where tasks are inferred, it is relabelled.
     experience = getattr(experience, "origin_experience", experience)  # An online stream cuts a task up.
     if experience is None:  # It blends tasks, so no other stream holds its twin.
         return ()

@@ -1,22 +1,22 @@
 """Protect earlier tasks' weights by scaling their gradients."""
 
+from copy import deepcopy
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.optim import SGD, Adam, AdamW, Optimizer
 
-from adahat_avalanche.equations import free_unit_shares, network_sparsity
-from adahat_avalanche.plugins.rates import RatePlugin
-from adahat_avalanche.plugins.weight_decay import WeightDecay
-from adahat_avalanche.randomness import preserved_randomness
-from adahat_avalanche.rules import AdaptiveRule, AdjustmentRule
+from adahat_avalanche.plugins.protecting import STILL_AT_ZERO, ProtectingPlugin
+from adahat_avalanche.plugins.task_gates import join_task_gates
+from adahat_avalanche.protection.gradient_rates import CountRates, LayerRates
+from adahat_avalanche.protection.rules import AdaptiveRule, AdjustmentRule, LayerRule
+from adahat_avalanche.protection.weight_decay import WeightDecay
+from adahat_avalanche.structure.calls import map_tensors
+from adahat_avalanche.tasks.training import TaskInTraining
 
-# From a fresh state and without decay, these leave a weight exactly as it is while its gradient is 0.
-_STILL_AT_ZERO = (SGD, Adam, AdamW)
+Memory = dict[str, dict[str, Tensor]]
 
 
-class GradientScalingPlugin(RatePlugin):
+class GradientScalingPlugin(ProtectingPlugin):
     """Eq. 3 and 8: multiplies each shared weight's gradient, and its decay, by the rule's rate.
 
     Under HAT's rule a weight in use does not move, whatever the optimizer.
@@ -25,45 +25,65 @@ class GradientScalingPlugin(RatePlugin):
         rule: By default AdaHAT's.
     """
 
-    def __init__(self, rule: AdjustmentRule | None = None) -> None:
-        super().__init__(AdaptiveRule() if rule is None else rule)
+    def __init__(self, rule: AdjustmentRule | LayerRule | None = None) -> None:
+        super().__init__()
+        if not isinstance(rule, AdjustmentRule | LayerRule | None):
+            raise TypeError(
+                f"rule must be an instance of an AdjustmentRule or LayerRule subclass, not {rule!r}."
+            )
+        self.rule = AdaptiveRule() if rule is None else rule
+        self._memory: Memory = {}  # A `LayerRule`'s, as of the last finished task.
+        self._working_memory: Memory = {}
 
-    def before_training_exp(self, strategy: Any, **kwargs: Any) -> None:
-        super().before_training_exp(strategy)
-        assert self._decay is not None
-        self._free_shares = free_unit_shares(self._usage[self._sizes[0] :])
-        self._measure_sparsity()
-        self._require_sound_rates(strategy.optimizer, self._decay)
+    def before_training(self, strategy: Any, **kwargs: Any) -> None:
+        join_task_gates(strategy)
 
-    def pre_step(self, optimizer: Optimizer) -> None:
+    before_eval = before_training
+
+    def prepare(self, strategy: Any, task: TaskInTraining, decay: WeightDecay) -> bool:
+        self._task, self._model = task, strategy.model
+        importances, number = task.usage.per_weight(task.plan), task.others + 1 + bool(self._model.pretrained)
+        self._rates_at: CountRates | LayerRates
+        if isinstance(self.rule, LayerRule):
+            memory = self._working_memory if task.sample.steps else self._memory  # A task may be going on.
+            self._working_memory = map_tensors(lambda t: t.to(strategy.device, copy=True), memory)
+            self._rates_at = LayerRates(self.rule, importances, task.shared, number, self._working_memory)
+        else:
+            self._rates_at = CountRates(self.rule, importances, task.shared, number)
+        if decay.in_use and not decay.understood and self._rates_at.partial and not self.rule.freezes:
+            raise ValueError(
+                f"The weight decay of {type(strategy.optimizer).__name__} would get past the adjustment "
+                "rates. Set weight_decay=0, or use an optimizer from torch.optim."
+            )
+        self._strays = self.rule.freezes and type(strategy.optimizer) not in STILL_AT_ZERO
+        return not self.rule.freezes
+
+    def before_step(self) -> None:
         assert self._decay is not None
-        self._measure_sparsity()
-        tensors = self._model.backbone.tensors
-        rates = {tensors[name]: rate for name, rate in self._rates()}
+        step = self._model.dispatcher.step
+        penalty = None if step is None else step.penalty(self._task)
+        self._rates = self._rates_at(0.0 if penalty is None else penalty.item())
+        rates = {self._task.shared[name]: rate for name, rate in self._rates.items()}
         self._decay.take_over(rates)
         for weight, rate in rates.items():
             if weight.grad is not None:
                 weight.grad.mul_(rate)
 
-    def post_step(self, optimizer: Optimizer) -> None:
+    def after_step(self) -> None:
         assert self._decay is not None
         self._decay.hand_back()
-        if type(optimizer) not in _STILL_AT_ZERO:
-            self._restore_frozen(self._model)
+        if self._strays:
+            self._model.store.revert_claimed_weights()
 
-    def _measure_sparsity(self) -> None:
-        self._sparsity = network_sparsity(self._model.gates(), self._free_shares).item()
+    def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
+        super().after_training_exp(strategy)
+        if isinstance(self.rule, LayerRule) and strategy.model.active_task is None:
+            for name, memory in self._working_memory.items():
+                self.rule.end_task(name, memory)
+            self._memory = self._working_memory
 
-    def _require_sound_rates(self, optimizer: Optimizer, decay: WeightDecay) -> None:
-        with preserved_randomness():
-            rates = self.rule.rate(torch.arange(3.0, device=self._usage.device), self._sparsity, 3)
-        if not (isinstance(rates, Tensor) and rates.shape == (3,) and ((rates >= 0) & (rates <= 1)).all()):
-            raise ValueError(
-                f"{type(self.rule).__name__}.rate must return a tensor of rates from 0 to 1, one for each "
-                f"importance. For the importances 0, 1 and 2 it returned {rates!r}."
-            )
-        if decay.in_use and not decay.understood and ((rates > 0) & (rates < 1)).any():
-            raise ValueError(
-                f"The weight decay of {type(optimizer).__name__} would get past the adjustment rates. Set "
-                "weight_decay=0, or use an optimizer from torch.optim."
-            )
+    def state_dict(self) -> Memory:
+        return self._memory
+
+    def load_state_dict(self, memory: Memory) -> None:
+        self._memory = deepcopy(memory)

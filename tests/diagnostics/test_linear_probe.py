@@ -64,7 +64,9 @@ def test_a_gated_tasks_probe_sees_nothing_of_the_units_that_its_head_cannot_read
     strategy = build(HAT, net, plugins=[plugin])
     strategy.train(benchmark.train_stream)
     assert [record.probe for record in plugin.measure(strategy)] == [1, 1]
-    strategy.model.state_of(5).embedding[-24:] = -1  # The last layer still computes; its gate shuts.
+    state = strategy.model.state_dict()
+    state["tasks.5.state.embedding"][-24:] = -1  # The last layer still computes; its gate shuts.
+    strategy.model.load_state_dict(state)
     assert [record.probe for record in plugin.measure(strategy)] == [1 / 3, 1]
 
 

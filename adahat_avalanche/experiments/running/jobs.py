@@ -27,7 +27,7 @@ Network = Callable[[], nn.Module]
 
 _REQUIRED = inspect.Parameter.empty
 _NOT_OWN_SETTINGS = {*inspect.signature(SupervisedTemplate.__init__).parameters, *DEFAULTS}
-_NOT_OWN_SETTINGS |= {"rule", "infer_tasks"}
+_NOT_OWN_SETTINGS |= {"method", "rule", "infer_tasks"}
 
 
 @dataclass(frozen=True)

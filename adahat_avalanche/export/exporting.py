@@ -1,0 +1,70 @@
+"""The steps of an export: trace, simplify, shrink, assemble and check."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from adahat_avalanche.export.assembly import assemble, require_shape
+from adahat_avalanche.export.checks import agree, other_batches, other_sizes, sample
+from adahat_avalanche.export.shrinking import shrink
+from adahat_avalanche.export.simplifying import simplify
+from adahat_avalanche.export.tracing import trace
+from adahat_avalanche.randomness import preserved_randomness
+from adahat_avalanche.structure.calls import Call
+from adahat_avalanche.structure.refusals import UnsupportedNetworkError
+from adahat_avalanche.tasks.store import TaskStore
+
+_TRACED_BATCH = 3  # `torch.export` takes a size of 1 to be fixed.
+
+
+def export_task(store: TaskStore, task: int, example: Any) -> nn.Module:
+    """A module that computes the task with PyTorch alone.
+
+    Only the type of `example`, and its shape beyond the batch, matter.
+    """
+    if not isinstance(example, Tensor) or example.ndim == 0 or example.numel() == 0:
+        raise ValueError("example_input must be a tensor that holds a batch of at least one input.")
+    name = type(store.network.net).__name__
+    with preserved_randomness(), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        # The checks try sizes that the network may reject, which on a GPU can end the process.
+        reference, traced = (store.prepare(task).standalone().cpu() for _ in range(2))
+
+        def expected(x: Tensor) -> Tensor:
+            return torch.atleast_2d(Call((x,)).run(reference, task))
+
+        x = sample(example, (_TRACED_BATCH, *example.shape[1:]))
+        _require_fit(name, expected, x)
+        try:
+            graph, bounds = trace(traced, task, store.network.head_names, x.clone())
+        except Exception as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise UnsupportedNetworkError(
+                f"{name} cannot be exported, because torch.export cannot trace it ({cause}). Keep its "
+                "forward pass in PyTorch and let no tensor's values steer it: use `torch.where` in place of "
+                "`if`, `.item()` or NumPy."
+            ) from error
+        simplify(graph, x.clone())
+        shrink(graph)
+        module = assemble(graph)
+        for batch in other_batches(x, bounds):
+            if not agree(module, expected, batch):
+                raise UnsupportedNetworkError(
+                    f"{name} cannot be exported, because its trace does not give its logits on a batch of "
+                    f"{len(batch)}. Let it treat every batch alike: read the size as `x.shape[0]`, and "
+                    "neither branch on it nor loop over the examples."
+                )
+        if not all(agree(module, expected, other) for other in other_sizes(x, bounds)):
+            require_shape(module, x.shape)
+    return module.to(store.network.device).eval()
+
+
+def _require_fit(name: str, run: Callable[[Tensor], Tensor], x: Tensor) -> None:
+    try:
+        run(x.clone())
+    except Exception as error:
+        raise ValueError(
+            f"{name} fails on inputs of shape {tuple(x.shape[1:])} and type {x.dtype}: {error}. Give an "
+            "`example_input` like the batches that it trained on."
+        ) from error

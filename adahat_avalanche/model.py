@@ -1,0 +1,263 @@
+"""`GatedModel`: one network that serves many tasks."""
+
+import threading
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from types import MethodType
+from typing import Any, Self
+
+import torch
+from avalanche.models import BaseModel, DynamicModule, MultiTaskModule
+from torch import Tensor, nn
+
+import adahat_avalanche.methods  # noqa: F401 (so that a state can name the built-in methods)
+from adahat_avalanche import model_state
+from adahat_avalanche.structure.calls import Call
+from adahat_avalanche.structure.inspection import inspect
+from adahat_avalanche.structure.network import SharedNetwork, is_taken_over
+from adahat_avalanche.structure.plan import Plan
+from adahat_avalanche.structure.pretrained import submodule_names
+from adahat_avalanche.task_inference import inference
+from adahat_avalanche.tasks import forgetting
+from adahat_avalanche.tasks.dispatch import Dispatcher
+from adahat_avalanche.tasks.store import TaskStore
+from adahat_avalanche.tasks.summary import Summary, summarize
+from adahat_avalanche.tasks.training import MethodState
+
+NO_LABEL = "no label"
+
+
+Router = Callable[["GatedModel", Call, Any], Any]
+"""Answers a call with its task labels within a strategy's loop, where the batch says which task is meant."""
+
+
+class _Loop(threading.local):
+    router: Router | None = None
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Loop, ()
+
+
+class GatedModel(MultiTaskModule):
+    """Any network, with what each of its tasks has learned. Any number of threads may call it.
+
+    The strategies build one themselves. Build it yourself to choose the head, or to look at the gates
+    before training. The network is used in place, so an optimizer built on it stays valid.
+
+    Args:
+        net: The network. Each task gets its own version of the last linear layer, the head.
+        example_input: A batch of inputs: a tensor, a tuple of arguments or a dictionary of keyword arguments.
+            Without it, the gates are placed when a strategy first sees data.
+        head: The head's name in `net`; by default the last linear layer before its output.
+        pretrained: True, or the names of the submodules that are pretrained. Their weights count as a
+            finished task's, and each task starts with their gates open.
+    """
+
+    def __init__(
+        self,
+        net: nn.Module,
+        example_input: Any = None,
+        head: str | None = None,
+        pretrained: bool | Iterable[str] = False,
+    ) -> None:
+        DynamicModule.__init__(self)  # What `MultiTaskModule` would set is derived from the tasks here.
+        if isinstance(compiled := getattr(net, "_orig_mod", None), nn.Module):
+            warnings.warn("A gated network runs without torch.compile.", stacklevel=2)
+            net = compiled
+        if is_taken_over(net):
+            raise ValueError(
+                "This network is already gated. Pass `strategy.model` to go on with its tasks, or build a "
+                "new network to start afresh."
+            )
+        self.net, self.method_state = net, MethodState()
+        self.pretrained = submodule_names(net, pretrained)
+        self.infers_tasks: bool | None = None  # Whether its strategies infer tasks, once one has decided.
+        self.loop = _Loop()
+        self._chosen_head = head
+        self._dispatcher: Dispatcher | None = None
+        self.register_state_dict_post_hook(model_state.complete)
+        self.register_load_state_dict_pre_hook(model_state.prepare_to_load)
+        if example_input is not None:
+            self.place_gates(example_input)
+
+    def forward(self, *args: Any, task_labels: Any = NO_LABEL, **kwargs: Any) -> Any:
+        """What the network returns for its own arguments, under a task.
+
+        `task_labels`, which may also follow the inputs by position, is an int for one task, a tensor of shape
+        (batch,) for a task per example, or None for a dictionary of all tasks' outputs. With a tensor, class
+        logits are as wide as the widest head, and classes that a task lacks get -1000.
+
+        Without it, each example's task is inferred, or within a strategy's loop, is the current batch's.
+        """
+        if len(args) > max(1, self.store.network.plan.positional_inputs) and getattr(args[-1], "ndim", 0) < 2:
+            args, task_labels = args[:-1], args[-1]
+        return (self.loop.router or GatedModel.answer)(self, Call(args, kwargs), task_labels)
+
+    def answer(self, call: Call, task_labels: Any, least_width: int = 0, untrained: bool = False) -> Any:
+        """`forward`, without a strategy's say. The last two arguments are `Dispatcher.run_mixed`'s."""
+        if isinstance(task_labels, str):
+            task_labels = self.infer_task(Call(call.args, call.kwargs))
+        if task_labels is None:
+            return {task: self.dispatcher.run(call, task) for task in self.known_train_tasks_labels}
+        labels = torch.as_tensor(task_labels)
+        if labels.is_floating_point() and (labels % 1).any():
+            raise ValueError(f"Task labels are whole numbers, not {task_labels}.")
+        if labels.ndim == 0:
+            return self.dispatcher.run(call, int(labels))
+        if not call.has_examples(len(labels)):
+            raise ValueError(
+                f"Give one task label, or one for each of {call.size} examples, not {labels.shape}."
+            )
+        return self.dispatcher.run_mixed(call, labels, least_width, untrained)
+
+    def forward_single_task(self, x: Any, task_label: int) -> Any:
+        return self.dispatcher.run(Call((x,)), int(task_label))
+
+    def for_task(self, task: int) -> Any:
+        """Your own network with the task's weights and head, in evaluation mode.
+
+        It is a copy, of your network's class: training does not change it, nor it the model.
+        """
+        with torch.no_grad():
+            return self.store.prepare(int(task)).standalone()
+
+    def infer_task(self, *args: Any, **kwargs: Any) -> Tensor:
+        """A task label for each example, from that example alone and the statistics stored with each task."""
+        call = args[0] if args and isinstance(args[0], Call) else Call(args, kwargs)
+        return inference.infer_task(self.store, self.dispatcher.prepared, call)
+
+    def profile_task(self, task: int, sample: Iterable[Sequence[Any]], brief: bool = False) -> None:
+        """Store the statistics that `infer_task` knows a task by, from batches of its inputs and classes."""
+        pairs = ((Call.of(x), y if y is None or y.ndim == 1 else y.argmax(1)) for x, y, *_ in sample)
+        with self.constant_weights():
+            inference.take_profile(self.store, self.dispatcher.prepared, int(task), pairs, brief)
+
+    def export(self, task: int, example_input: Tensor | None = None) -> nn.Module:
+        """One finished task as a plain module that needs only PyTorch, without its closed units.
+
+        `example_input` gives the shape and type of its inputs; by default those that the task trained on.
+        """
+        from adahat_avalanche.export import export_task  # The compiler takes a second to import.
+
+        no_input = self.store.version.finished_task(int(task)).no_input
+        if example_input is None and no_input is None:
+            raise ValueError(
+                f"Task {task} was stored without its input's shape. Give an `example_input`. If the network "
+                f"takes more than one tensor, use `for_task({task})` instead."
+            )
+        if example_input is None and no_input is not None:
+            example_input = no_input.new_zeros(1, *no_input.shape[1:])
+        return export_task(self.store, int(task), example_input)
+
+    def forget(self, task: int) -> None:
+        """Remove a task's head and state, reset the weights that no other task uses, and free its units.
+
+        Other tasks do not change. So the weights that they share with it still carry what it taught them.
+        """
+        forgetting.forget(self.store, int(task))
+
+    def masks(self, task: int) -> dict[str, Tensor]:
+        """The units that the task reads, as flags for each gate. A gate is named after its first reader."""
+        network, training = self.store.network, self.store.version.training
+        in_training = training and training.label == task
+        stored = (
+            training.as_it_stands()
+            if training and in_training
+            else self.store.version.finished_task(int(task))
+        )
+        return network.plan.by_gate(stored.claims(network).units.clone())
+
+    def summary(self) -> Summary:
+        """A printable table of each layer's gate, size and share in use, and the bytes that a task costs."""
+        return summarize(self.store)
+
+    def constant_weights(self) -> AbstractContextManager[None]:
+        """Promise that no weight changes in this block, so that this thread prepares each task only once.
+
+        Without gradients, its weights are then not masked for each batch, and its closed units cost nothing.
+        """
+        return self.dispatcher.constant_weights() if self.has_gates else nullcontext()
+
+    @property
+    def tasks(self) -> list[int]:
+        """The labels of the finished tasks, in the order in which they first came."""
+        return list(self.store.version.finished) if self.has_gates else []
+
+    @property
+    def active_task(self) -> int | None:
+        """The label of the task that has begun and is not finished."""
+        training = self.store.version.training if self.has_gates else None
+        return training.label if training else None
+
+    @property
+    def has_gates(self) -> bool:
+        return self._dispatcher is not None
+
+    @property
+    def dispatcher(self) -> Dispatcher:
+        if self._dispatcher is None:
+            raise RuntimeError("This model has seen no input yet. Train it, or give it an `example_input`.")
+        return self._dispatcher
+
+    @property
+    def store(self) -> TaskStore:
+        return self.dispatcher.store
+
+    def place_gates(self, example_input: Any) -> None:
+        """Discover the network's structure from a batch of inputs, or refuse the network."""
+        self.follow_plan(inspect(self.net, Call.of(example_input), self._chosen_head))
+
+    def follow_plan(self, plan: Plan) -> None:
+        store = TaskStore(SharedNetwork(self.net, plan), self.method_state, self.pretrained)
+        self._dispatcher = Dispatcher(store)
+
+    def __getattr__(self, name: str) -> Any:
+        """The network's own attributes, for a script that takes `strategy.model` to be the network."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or name == "net" or not hasattr(self.net, name):
+                raise
+        value = getattr(self.net, name)
+        if isinstance(value, MethodType):
+            return partial(self._call_part, name)
+        if isinstance(value, nn.Module) and self.loop.router is not None:
+            # The same module in all but its calls, which would otherwise have no gates.
+            calls = {"__call__": staticmethod(partial(self._call_part, name))}
+            view: Any = object.__new__(type(type(value).__name__, (type(value),), calls))
+            view.__dict__ = vars(value)
+            return view
+        return value
+
+    def _call_part(self, name: str, /, *args: Any, task_labels: Any = NO_LABEL, **kwargs: Any) -> Any:
+        call = Call(args, kwargs, name)
+        if not self.has_gates or not call.tensors:  # It has no batch to compute on.
+            return getattr(self.net, name)(*args, **kwargs)
+        return (self.loop.router or GatedModel.answer)(self, call, task_labels)
+
+    # What Avalanche asks of a multi-task model.
+
+    @property
+    def known_train_tasks_labels(self) -> set[int]:
+        return set(self.store.version.labels) if self.has_gates else set()
+
+    @property
+    def max_class_label(self) -> int:
+        return self.store.version.widest_head if self.has_gates else 0
+
+    def adaptation(self, experience: Any) -> None:
+        """Nothing: a head comes when its task begins, so that evaluating never changes the model."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # Avalanche moves the model at every experience, nearly always to where it is.
+        if not self.has_gates or fn(self.store.probe) is self.store.probe:
+            return super()._apply(fn, recurse)
+        with self.store.closed():
+            super()._apply(fn, recurse)
+            self.store.move(fn)
+        return self
+
+
+BaseModel.register(GatedModel)  # It has the network's `get_features`, if the network has that.

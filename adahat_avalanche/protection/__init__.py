@@ -1,0 +1,1 @@
+"""What keeps an optimizer off the weights that other tasks claim: rules, and their way into its step."""

@@ -1,0 +1,49 @@
+"""From a network and an example to a plan, or to a refusal."""
+
+import torch
+from torch import nn
+
+from adahat_avalanche.randomness import preserved_randomness
+from adahat_avalanche.structure import refusals
+from adahat_avalanche.structure.calls import Call
+from adahat_avalanche.structure.discovery import discover
+from adahat_avalanche.structure.plan import Plan
+from adahat_avalanche.structure.trial import Trial
+
+
+def inspect(net: nn.Module, example: Call, chosen_head: str | None) -> Plan:
+    """Plan the network's gates. Nothing in the network changes."""
+    refusals.refuse(net, list(refusals.opaque_modules(net)))
+    device = next(net.parameters(), torch.empty(0)).device
+    with preserved_randomness(), torch.autocast(device.type, enabled=False):
+        trial = Trial(net, example.map(lambda tensor: tensor.to(device)))
+        _require_fit(trial)
+        changing = refusals.changed(trial, training=True)
+        # A normalisation layer that the example missed, or that was frozen, may still train later.
+        buffers = [name for name, _ in net.named_buffers() if name in changing or _is_statistic(net, name)]
+        plan = discover(trial, chosen_head, buffers)
+        problems = [
+            *refusals.unsupported_modules(net, plan.head_name),
+            *refusals.self_editing(trial, changing),
+            *refusals.unrepeatable(trial),
+            *refusals.stray_parameters(trial),
+            *refusals.recomputing(trial),
+        ]
+    refusals.refuse(net, problems)
+    return plan
+
+
+@torch.no_grad()
+def _require_fit(trial: Trial) -> None:
+    try:
+        trial.run(trial.state())
+    except Exception as error:
+        inputs = ", ".join(f"shape {tuple(x.shape)} and type {x.dtype}" for x in trial.example.tensors)
+        raise ValueError(
+            f"{type(trial.net).__name__} fails on an input of {inputs}: {error}. Give it a batch like those "
+            "that it will train on."
+        ) from error
+
+
+def _is_statistic(net: nn.Module, buffer: str) -> bool:
+    return hasattr(net.get_submodule(buffer.rpartition(".")[0]), "running_mean")

@@ -1,0 +1,1 @@
+"""Tell which task an input belongs to, from statistics that are stored with each task."""

@@ -1,0 +1,117 @@
+"""From a call of the model and its task labels to the tasks' forward passes."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from adahat_avalanche.structure.calls import Call, map_tensors
+from adahat_avalanche.tasks.finished import PreparedTask
+from adahat_avalanche.tasks.store import TaskStore
+from adahat_avalanche.tasks.training import Step
+from adahat_avalanche.tasks.version import Version
+
+_KEPT_WEIGHTS = 2**25  # How many `constant_weights` keeps prepared, beyond the latest task's.
+
+
+class Dispatcher(threading.local):
+    """Runs tasks. Each thread has its own attributes, so what one does never changes another's answers.
+
+    Attributes:
+        step: The training step that this thread is making, if any.
+    """
+
+    def __init__(self, store: TaskStore) -> None:
+        self.store = store
+        self.step: Step | None = None
+        self._prepared: dict[int | None, tuple[Version, PreparedTask]] | None = None
+
+    def __reduce__(self) -> tuple[type, tuple[TaskStore]]:
+        return Dispatcher, (self.store,)
+
+    @contextmanager
+    def constant_weights(self) -> Iterator[None]:
+        outer = self._prepared
+        try:
+            self._prepared = {} if outer is None or self.store.version.transaction else outer
+            yield
+        finally:
+            self._prepared = outer
+
+    def prepared(self, label: int | None) -> PreparedTask:
+        """The task in evaluation mode. Within `constant_weights` it is made once, and narrowed."""
+        kept, version = self._prepared, self.store.version
+        if kept is None or torch.is_grad_enabled():  # A graph can be walked back only once.
+            return self.store.prepare(label)
+        if label not in kept or kept[label][0] is not version:
+            if len(kept) * sum(layer.size for layer in self.store.network.plan.layers) > _KEPT_WEIGHTS:
+                kept.popitem()
+            kept[label] = version, self.store.prepare(label).narrowed()
+        return kept[label][1]
+
+    def run(self, call: Call, label: int, *, may_train: bool = True) -> Any:
+        """One task's output. Only the task in training, within a step, runs on the network's own tensors."""
+        task, step = self.store.version.training, self.step
+        in_step = (
+            may_train and step is not None and (self.store.network.net.training or torch.is_grad_enabled())
+        )
+        if in_step and step and task and task.label == label:
+            return self._as_batch(call, task.run(call, step))
+        return self._as_batch(call, call.run(self.prepared(label).module, label))
+
+    def run_mixed(self, call: Call, labels: Tensor, least_width: int, untrained: bool) -> Any:
+        """The outputs for a task label per example, with class logits padded to one width.
+
+        Args:
+            least_width: The least width of class logits.
+            untrained: Whether a task that has not begun gets blank outputs, and not an error.
+        """
+        tasks = sorted(map(int, set(labels.tolist())))
+        if len(tasks) == 1:
+            return self._padded(call, tasks[0], least_width, untrained, may_train=True)
+        places = [(labels == task).nonzero().flatten() for task in tasks]
+        parts = [
+            # Batch normalisation cannot train on the one example that a mixed batch may leave a task.
+            self._padded(call.select(place, len(labels)), task, least_width, untrained, len(place) > 1)
+            for task, place in zip(tasks, places, strict=True)
+        ]
+        order = torch.cat(places).argsort()
+
+        def merged(*tensors: Tensor) -> Tensor:
+            if tensors[0].ndim == 0:  # A loss, which is the mean over its examples.
+                return torch.stack([t * len(p) for t, p in zip(tensors, places, strict=True)]).sum() / len(
+                    order
+                )
+            if any(len(tensor) != len(place) for tensor, place in zip(tensors, places, strict=True)):
+                raise ValueError(
+                    f"This batch mixes tasks {tasks}, and an output of shape {tuple(tensors[0].shape)} has "
+                    "no row for each example. Put the examples first in each output, or leave replay out."
+                )
+            return torch.cat(tensors)[order.to(tensors[0].device)]
+
+        return map_tensors(merged, *parts)
+
+    def _padded(self, call: Call, label: int, least_width: int, untrained: bool, may_train: bool) -> Any:
+        network, version = self.store.network, self.store.version
+        head, task = network.plan.head, version.task(label)
+        resizable = self._gives_logits(call)
+        width = max(least_width, version.widest_head, 0 if head is None or network.head_grows else head.width)
+        if task is None and untrained:
+            blank = network.new_zeros(call.size, width or network.first_width) if resizable else None
+            return call.run(self.prepared(None).module) if blank is None else blank
+        output = self.run(call, label, may_train=may_train)
+        if resizable and task is not None and task.classes is not None and output.shape[1] < width:
+            return pad(output, (0, width - output.shape[1]), value=network.mask_value)
+        return output
+
+    def _as_batch(self, call: Call, output: Any) -> Any:
+        """A network that squeezes its features loses a batch of one."""
+        return output[None] if self._gives_logits(call) and output.ndim == 1 else output
+
+    def _gives_logits(self, call: Call) -> bool:
+        head = self.store.network.plan.head
+        return call.part is None and head is not None and head.output == "resizable"

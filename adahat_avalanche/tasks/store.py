@@ -1,0 +1,272 @@
+"""The tasks of one network, and the transaction in which one of them trains.
+
+Training works on the network's own tensors, the working copy, to which an optimizer or a plugin may do
+anything. Finished tasks meanwhile read a snapshot. A commit takes from the working copy only the weights
+that no other task claims, and a rollback takes none.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from adahat_avalanche.randomness import preserved_randomness
+from adahat_avalanche.structure.calls import Call, map_tensors
+from adahat_avalanche.structure.claims import Claims
+from adahat_avalanche.structure.network import SharedNetwork
+from adahat_avalanche.structure.pretrained import pretrained_claims, pretrained_norms
+from adahat_avalanche.structure.refusals import same_values
+from adahat_avalanche.tasks.finished import FinishedTask, PreparedTask
+from adahat_avalanche.tasks.method import Method, Tensors, described, rebuilt
+from adahat_avalanche.tasks.sample import BatchSample
+from adahat_avalanche.tasks.training import MethodState, TaskInTraining
+from adahat_avalanche.tasks.version import Transaction, Version
+from adahat_avalanche.tasks.working_copy import Savepoint, copied, head_for, load_own
+
+
+class TaskStore:
+    def __init__(self, network: SharedNetwork, method_state: MethodState, pretrained: list[str]) -> None:
+        self.network, self.method_state, self.pretrained = network, method_state, pretrained
+        self.version = Version(self.usage_of([]))
+        self.probe = network.new_zeros(0)  # Of the type and device that the stored tasks have.
+
+    def usage_of(self, tasks: Iterable[FinishedTask]) -> Claims:
+        """The sum of these tasks' claims and the pretrained layers'."""
+        pretrained = pretrained_claims(self.network.plan, self.pretrained).to(self.network.device)
+        return sum((task.claims(self.network) for task in tasks), pretrained)
+
+    def prepare(self, label: int | None) -> PreparedTask:
+        """A task, or with None the network before any task, ready to be evaluated. Safe on any thread."""
+        while True:
+            version, shared = self.version, self.network.shared()
+            if version.training and version.training.label == label:
+                return version.training.as_it_stands().prepare(self.network, shared)
+            if version.transaction and not version.transaction.forgets:
+                shared = {
+                    n: _ReadSnapshot.apply(t, shared[n]) for n, t in version.transaction.snapshot.items()
+                }
+            if label is None:
+                prepared = self._no_task(version).prepare(
+                    self.network, {**shared, **version.pretrained_weights}
+                )
+            else:
+                prepared = version.finished_task(label).prepare(self.network, shared)
+            if version.transaction or self.version is version:  # Or training began while it was being read.
+                return prepared
+
+    def open(self) -> None:
+        """Begin a transaction, unless one is open."""
+        if self.version.transaction is None:
+            self._publish(self.version, copied(self.network.shared()))
+
+    def close(self) -> None:
+        """End the transaction, and leave the network as the one copy of the weights."""
+        if (transaction := self.version.transaction) is not None:
+            self.revert_claimed_weights()
+            self._revert(self._edited_constants(transaction))
+            if not self._is_finite():
+                self.roll_back()
+            self.version = replace(self.version, transaction=None)
+
+    @contextmanager
+    def closed(self) -> Iterator[None]:
+        """For a change to the finished tasks themselves, which a plugin may ask for while `train` runs."""
+        transaction = self.version.transaction
+        self.close()
+        try:
+            yield
+        finally:
+            if transaction is not None:
+                self.open()
+            if transaction is not None and transaction.forgets:
+                self.allow_forgetting()
+
+    @torch.no_grad()
+    def begin(
+        self,
+        label: int,
+        method: Method,
+        classes: Sequence[int] | None,
+        example: Call,
+        trainable: Iterable[str],
+    ) -> TaskInTraining:
+        """Start to train a new task, one that was left unfinished, or a finished one that returns."""
+        self.open()
+        self.revert_claimed_weights()
+        network, version = self.network, self.version
+        if version.training and version.training.label != label:
+            raise RuntimeError(f"Task {version.training.label} is still in training. Finish it first.")
+        origin = version.origin if version.labels else copied(network.per_task())
+        earlier = version.training.as_it_stands() if version.training else version.finished.get(label)
+        if earlier and type(earlier.method) is not type(method):
+            method = earlier.method  # No other could read its state.
+        task = self.new_task(label, method, version)
+        task.trainable, task.sample = frozenset(trainable), BatchSample(example.copy())
+        if version.training and version.training.sample.batches:
+            task.sample, task.trained_norms = version.training.sample, version.training.trained_norms
+        if earlier is None:
+            load_own(network, origin if self.pretrained else {})
+            self.method_state.hold(method.begin(task))
+        elif not version.training:
+            load_own(network, earlier.own)
+            self.method_state.hold(method.resume(copied(earlier.state)))
+        so_far = {name: earlier.own[name] for name in network.head_names} if earlier else {}
+        head, task.classes = head_for(network, classes, so_far, earlier.classes if earlier else None)
+        task.width = max(map(len, head.values()), default=0)
+        if earlier:
+            task.profile, task.fingerprint = earlier.profile, earlier.fingerprint
+        load_own(network, copied(head))
+        for parameter in task.parameters:
+            parameter.requires_grad_().grad = None
+        self.version = replace(version, training=task, origin=origin)
+        return task
+
+    @torch.no_grad()
+    def declare_parameters(self, method: Method) -> None:
+        """Register a method's state before the first task, for plugins that list the parameters only once."""
+        if not self.method_state.tensors() and not self.version.training:
+            with preserved_randomness():
+                self.method_state.hold(method.begin(self.new_task(-1, method, self.version)))
+
+    def new_task(self, label: int, method: Method, version: Version) -> TaskInTraining:
+        others, usage = len(version.finished), version.usage
+        if label in version.finished:
+            others, usage = others - 1, self.usage_of(t for n, t in version.finished.items() if n != label)
+        norms = pretrained_norms(self.network.net, self.pretrained)
+        pretrained = self.usage_of([])
+        return TaskInTraining(
+            label, method, self.network, self.method_state, usage, pretrained, others, norms
+        )
+
+    def allow_forgetting(self) -> None:
+        """Let the task in training move the weights that others claim."""
+        version, transaction = self.version, self._transaction
+        pretrained = (
+            name for name, flags in self.usage_of([]).masks(self.network.plan).items() if flags.any()
+        )
+        kept = version.pretrained_weights or {name: transaction.snapshot[name] for name in pretrained}
+        self.version = replace(
+            version, transaction=replace(transaction, forgets=True), pretrained_weights=kept
+        )
+
+    def require_sound(self, task: TaskInTraining) -> None:
+        """Make the working copy what a commit would take. If that is unsound, roll back and raise."""
+        self.revert_claimed_weights()
+        if not self._is_finite():
+            self.roll_back()
+            raise FloatingPointError(
+                f"Task {task.label} ended with weights that are not finite. The model is as it was before "
+                "this task. Lower the learning rate, or clip the gradients."
+            )
+        if edited := self._edited_constants(self._transaction):
+            self.roll_back()
+            raise RuntimeError(
+                f"Training task {task.label} changed {', '.join(edited)}, which all tasks share and which "
+                "did not change on the example input. The model is as it was before this task. Give "
+                "GatedModel an `example_input` that changes them, or keep them constant."
+            )
+
+    def commit(self, task: TaskInTraining) -> None:
+        """Store the task in training as a finished one."""
+        version, method = self.version, rebuilt(described(task.method))  # Out of the user's reach, too.
+        stored = replace(task.as_it_stands(), method=method, state=task.method.finish(task))
+        stored = stored.map(lambda tensor: tensor.detach().clone())
+        usage, finished = task.usage + stored.claims(self.network), {**version.finished, task.label: stored}
+        self._publish(
+            replace(version, usage=usage, finished=finished, training=None), self.committed_weights()
+        )
+        load_own(self.network, version.origin if self.pretrained else {})
+
+    def roll_back(self) -> None:
+        transaction = self._transaction
+        self._revert(transaction.snapshot)
+        transaction.savepoint.restore()
+        self.version = replace(transaction.version, transaction=replace(transaction, forgets=False))
+
+    @torch.no_grad()
+    def committed_weights(self) -> dict[str, Tensor]:
+        """Copies of the shared tensors as a commit would leave them now."""
+        snapshot, working = self._transaction.snapshot, self.network.shared()
+        frozen = self.frozen().items()
+        merged = {name: working[name].clone() for name, _ in frozen}
+        for name, flags in frozen:
+            torch.where(flags, snapshot[name], merged[name], out=merged[name])
+        return copied({name: tensor for name, tensor in snapshot.items() if name not in merged}) | merged
+
+    def frozen(self) -> dict[str, Tensor]:
+        """Flags on the shared weights that must not change, in shapes that broadcast against them."""
+        version, forgets = self.version, self._transaction.forgets
+        flags = (version.training or version).usage.masks(self.network.plan)
+        return {name: torch.zeros_like(mask) for name, mask in flags.items()} if forgets else flags
+
+    @torch.no_grad()
+    def revert_claimed_weights(self) -> None:
+        """Undo stray writes in the working copy, so that the task learns on the weights that it will get."""
+        snapshot, working = self._transaction.snapshot, self.network.shared()
+        for name, flags in self.frozen().items():
+            if flags.any():
+                torch.where(flags, snapshot[name], working[name], out=working[name])
+
+    def move(self, function: Callable[[Tensor], Tensor]) -> None:
+        """Follow the network to another device or type. No transaction may be open."""
+        version, device = self.version, self.network.device
+        finished = {label: task.map(function) for label, task in version.finished.items()}
+        origin, pretrained = map_tensors(function, (version.origin, version.pretrained_weights))
+        if (task := version.training) is not None:
+            task.usage, task.pretrained, task.narrowing = task.usage.to(device), self.usage_of([]), {}
+            task.classes, task.profile = map_tensors(function, (task.classes, task.profile))
+        self.version = Version(version.usage.to(device), finished, task, None, origin, pretrained)
+        self.probe = function(self.probe)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.close()  # No strategy is training a copy.
+
+    @property
+    def _transaction(self) -> Transaction:
+        assert self.version.transaction is not None
+        return self.version.transaction
+
+    def _no_task(self, version: Version) -> FinishedTask:
+        spec = self.network.plan.head
+        head = self.network.head(None if spec is None else spec.width)
+        own = {**self.network.per_task(), **version.origin, **map_tensors(torch.zeros_like, head)}
+        return FinishedTask(Method(), {}, own, 0, None)
+
+    def _publish(self, version: Version, snapshot: Tensors) -> None:
+        version, savepoint = replace(version, transaction=None), Savepoint(self.network, self.method_state)
+        self.version = replace(version, transaction=Transaction(version, snapshot, savepoint))
+
+    @torch.no_grad()
+    def _revert(self, names: Iterable[str]) -> None:
+        snapshot, working = self._transaction.snapshot, self.network.shared()
+        for name in names:
+            if isinstance(working[name], nn.Parameter):
+                working[name].copy_(snapshot[name])
+            else:  # A buffer may have changed its shape.
+                working[name].data = snapshot[name].clone()
+
+    def _edited_constants(self, transaction: Transaction) -> list[str]:
+        constants, working = transaction.snapshot.keys() - self.network.plan.shared, self.network.shared()
+        return sorted(
+            name for name in constants if not same_values(working[name], transaction.snapshot[name])
+        )
+
+    def _is_finite(self) -> bool:
+        tensors = *self.network.net.parameters(), *self.method_state.parameters()
+        return all(tensor.detach().sum(dtype=torch.float32).isfinite() for tensor in tensors)
+
+
+class _ReadSnapshot(torch.autograd.Function):
+    """The snapshot's values. Their gradient goes to the working copy, where plugins look for it."""
+
+    @staticmethod
+    def forward(ctx: Any, snapshot: Tensor, working: Tensor) -> Tensor:
+        return snapshot.view_as(snapshot)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
+        return None, gradient

@@ -1,0 +1,182 @@
+"""The task in training, and its one forward path."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from adahat_avalanche.kernels.centre_tap import use_centre_taps
+from adahat_avalanche.kernels.input_gates import gate_inputs
+from adahat_avalanche.kernels.narrowing import Narrowing, narrow, plan_narrowing
+from adahat_avalanche.randomness import preserved_randomness
+from adahat_avalanche.structure.calls import Call, tensors_in
+from adahat_avalanche.structure.claims import Claims
+from adahat_avalanche.structure.live_rows import live_rows, reachable_rows
+from adahat_avalanche.structure.network import SharedNetwork
+from adahat_avalanche.structure.plan import Layer, Plan
+from adahat_avalanche.tasks.finished import FinishedTask, absent_classes
+from adahat_avalanche.tasks.method import Method, Progress, Tensors, unit_factors
+from adahat_avalanche.tasks.sample import BatchSample
+
+
+class MethodState(nn.Module):
+    """Registers the state of the task that trained last, where optimizers and plugins look for parameters."""
+
+    def tensors(self) -> dict[str, Tensor]:
+        both: dict[str, Any] = {**self._parameters, **self._buffers}
+        return {key.replace("/", "."): tensor for key, tensor in both.items()}
+
+    def hold(self, tensors: Tensors) -> None:
+        keyed = {name.replace(".", "/"): tensor for name, tensor in tensors.items()}
+        parameters = {key: tensor for key, tensor in keyed.items() if isinstance(tensor, nn.Parameter)}
+        buffers = {key: tensor for key, tensor in keyed.items() if key not in parameters}
+        vars(self).update(_parameters=parameters, _buffers=buffers)
+
+
+@dataclass
+class Step:
+    """One batch of training. Its first forward pass leaves the gates here, for the penalty to share."""
+
+    progress: Progress
+    gates: Tensor | None = None
+    started: bool = False
+    _penalty: Tensor | None = None
+
+    def penalty(self, task: "TaskInTraining") -> Tensor | None:
+        if self._penalty is None:
+            gates = self.gates if self.started else task.method.gates(task.plan, task.state, self.progress)
+            self._penalty = task.method.penalty(task, gates)
+        return self._penalty
+
+
+@dataclass
+class TaskInTraining:
+    """What a `Method` sees of the task that is being trained. It works on the network's own tensors.
+
+    Attributes:
+        label: The task's label.
+        plan: The network's layers and gates.
+        shared: The shared weights and biases, by name.
+        state: What `Method.begin` returned, as trained so far.
+        usage: The other tasks' claims as counts. Pretrained layers count as one task.
+        pretrained: The claims of the pretrained layers.
+        others: The number of other tasks.
+        trainable: The names of the shared weights that the optimizer holds.
+    """
+
+    label: int
+    method: Method
+    network: SharedNetwork
+    method_state: MethodState
+    usage: Claims
+    pretrained: Claims
+    others: int
+    frozen_norms: list[str]  # Layers that keep their running statistics.
+    trainable: frozenset[str] = frozenset()
+    width: int = 0
+    classes: Tensor | None = None
+    trained_norms: list[str] = field(default_factory=list)  # Those that the latest step updated.
+    sample: BatchSample = field(default_factory=BatchSample)
+    profile: Tensors = field(default_factory=dict)
+    fingerprint: str | None = None
+    refreshed_at: int | None = None  # The step at which its statistics were last taken.
+    narrowing: dict[str, Narrowing] = field(default_factory=dict)
+
+    @property
+    def plan(self) -> Plan:
+        return self.network.plan
+
+    @property
+    def state(self) -> dict[str, Tensor]:
+        return self.method_state.tensors()
+
+    @cached_property
+    def shared(self) -> dict[str, Tensor]:
+        tensors = self.network.shared()
+        return {name: tensors[name] for name in self.plan.shared}
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        """Those that the user's optimizer cannot know of: the head's, and the method's."""
+        return [*self.network.head().values(), *self.method_state.parameters()]
+
+    def run(self, call: Call, step: Step) -> Any:
+        """The forward pass of a training step."""
+        plan, state = self.plan, self.state
+        gates = self.method.gates(plan, state, step.progress)
+        factors = unit_factors(self.method, plan, state, gates)
+        tensors = {**self.method.weights(plan, self.shared, state, step.progress)}
+        tensors |= self.network.head(self.width)
+        on_inputs, on_weights = self._gated_layers
+        if factors is not None:
+            tensors |= self.network.gated(self.shared | tensors, factors, on_weights)
+        replica = self.network.replica(tensors, absent_classes(self.classes))
+        for name in self.frozen_norms:
+            replica.modules[name].training = False
+        if not step.started and call.part is None and torch.is_grad_enabled():
+            step.started, step.gates = True, gates
+            self.sample.offer(call)
+            self.trained_norms = [name for name in self._norms if replica.modules[name].training]
+        if factors is not None:
+            gate_inputs(replica, on_inputs, plan.by_gate(factors))
+        narrow(replica, self.narrowing)
+        use_centre_taps(replica.modules.values())
+        return replica.run(call, self.label)
+
+    def as_it_stands(self) -> FinishedTask:
+        """The task as a finished one, but on the tensors that it goes on training."""
+        own = self.network.per_task() | self.network.head(self.width)
+        no_input, fingerprint = self.sample.no_input(), self.fingerprint
+        return FinishedTask(
+            self.method, self.state, own, self.width, self.classes, self.profile, no_input, fingerprint
+        )
+
+    def live_rows(self, units: Tensor) -> Tensor:
+        """Flags of shape (sum(plan.row_counts),) on the rows that reach the output through these units."""
+        with preserved_randomness():
+            weights, batches = self.network.shared(), self.sample.few(self.network.device)
+            return live_rows(self.plan, weights, batches, partial(self._outputs, self.as_it_stands(), units))
+
+    def reachable_rows(self, units: Tensor) -> Tensor:
+        """Flags on the rows that could come to reach the output through these units, as weights change."""
+        # Running statistics would take a row that is left out to have no variance, and hand that on.
+        if units.all() or not all(isinstance(own, nn.Parameter) for own in self.network.per_task().values()):
+            return units.new_ones(sum(self.plan.row_counts))
+        ungated = replace(self.as_it_stands(), method=Method())
+        runs = (partial(self._outputs, ungated, opened) for opened in (units, units | True))
+        with preserved_randomness():
+            batches = self.sample.few(self.network.device)
+            return reachable_rows(self.plan, self.network.shared(), batches, *runs)
+
+    def skip_needless_work(self, frozen: Tensors) -> None:
+        """Compute neither what the method cannot reach, nor gradients for the weights flagged `frozen`."""
+        if (reachable := self.method.reachable(self)) is not None:
+            # A gate that multiplies a weight gets its own gradient from that weight's.
+            needed = {layer.weight for layer in self._gated_layers[1]}
+            learning = {name: ~flags | (name in needed) for name, flags in frozen.items()}
+            replica = self.network.replica({}, None)
+            self.narrowing = plan_narrowing(replica, reachable.masks(self.plan), learning)
+
+    @cached_property
+    def _norms(self) -> list[str]:
+        return [name.rpartition(".")[0] for name in self.plan.per_task if name.endswith(".running_mean")]
+
+    @cached_property
+    def _gated_layers(self) -> tuple[list[Layer], list[Layer]]:
+        """Those whose gate multiplies their input, and those whose gate multiplies their weight."""
+        gated = [layer for layer in self.plan.layers if layer.gate is not None]
+        return [g for g in gated if g.gate_input], [g for g in gated if not g.gate_input]
+
+    def _outputs(
+        self, task: FinishedTask, units: Tensor, shared: Tensors, rows: Tensor, batches: Iterable[Call]
+    ) -> Tensor:
+        with torch.autocast(self.network.device.type, enabled=False):
+            replica = task.prepare(self.network, shared, Claims(rows, units)).replica
+            for module in replica.modules.values():
+                if isinstance(module, nn.RNNBase):  # cuDNN has no backward pass in evaluation mode.
+                    module.training, module.dropout = True, 0.0
+            outputs = [batch.copy().run(replica.module, self.label) for batch in batches]
+        return torch.cat([t.flatten() for t in tensors_in(outputs) if t.is_floating_point()])
