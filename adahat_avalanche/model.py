@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from types import MethodType
 from typing import Any, Self
+from weakref import WeakSet
 
 import torch
 from avalanche.models import BaseModel, DynamicModule, MultiTaskModule
@@ -38,6 +39,11 @@ class _Loop(threading.local):
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return _Loop, ()
+
+
+class _Listeners(WeakSet[Any]):
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Listeners, ()  # A copy of the model has none.
 
 
 class GatedModel(MultiTaskModule):
@@ -75,6 +81,7 @@ class GatedModel(MultiTaskModule):
         self.pretrained = submodule_names(net, pretrained)
         self.infers_tasks: bool | None = None  # Whether its strategies infer tasks, once one has decided.
         self.loop = _Loop()
+        self.forget_listeners = _Listeners()  # Each one's `forget(task)` runs after the model's.
         self._chosen_head = head
         self._dispatcher: Dispatcher | None = None
         self.register_state_dict_post_hook(model_state.complete)
@@ -157,6 +164,8 @@ class GatedModel(MultiTaskModule):
         Other tasks do not change. So the weights that they share with it still carry what it taught them.
         """
         forgetting.forget(self.store, int(task))
+        for listener in list(self.forget_listeners):
+            listener.forget(int(task))
 
     def masks(self, task: int) -> dict[str, Tensor]:
         """The units that the task reads, as flags for each gate. A gate is named after its first reader."""
