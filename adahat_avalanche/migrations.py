@@ -9,6 +9,7 @@ from adahat_avalanche.structure.heads import can_be_head, linear_name
 from adahat_avalanche.tasks.state_format import Header
 
 State = dict[str, Tensor]
+_LEARNED = "embedding", "gains", "shifts"
 
 
 def migrated(header: Header, state: State, net: nn.Module) -> tuple[Header, State]:
@@ -52,7 +53,8 @@ def _from_format_2(old: Header, state: State, net: nn.Module) -> tuple[Header, S
         new.update({f"{place}.profile.{name}": t for name, t in _under(state, f"profiles.{label}.").items()})
         name = "RationedAttention" if "gains" in method_state else "HardAttention"
         method: Header = {"name": name, "settings": {}}
-        return {"label": label, "method": method, "width": len(classes), "fingerprint": None}
+        entry = {"label": label, "method": method, "width": len(classes)}
+        return entry | {"fingerprint": None, "learned": _LEARNED}
 
     for label in old["tasks"]:
         stored, place = _under(state, f"finished.{label}."), f"tasks.{label}"
@@ -66,7 +68,7 @@ def _from_format_2(old: Header, state: State, net: nn.Module) -> tuple[Header, S
         new |= {f"method_state.{name}": tensor for name, tensor in method_state.items()}
         new |= {f"net.{name}": tensor for name, tensor in head_of(label).items()}
         header["training"] = add_task("training", label, method_state)
-        header["parameters"] = ["embedding", "gains", "shifts"]
+        header["parameters"] = _LEARNED
     for group in ("origin", "pretrained_weights"):
         new |= {f"{group}.{name}": tensor for name, tensor in _under(state, f"{group}./").items()}
     return header, new

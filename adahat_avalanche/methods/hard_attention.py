@@ -38,7 +38,7 @@ class HardAttention(Method):
         return {"embedding": nn.Parameter(embedding.masked_fill_(task.pretrained.units, OPEN_EMBEDDING))}
 
     def resume(self, state: Tensors) -> Tensors:
-        return super().resume({name: tensor for name, tensor in state.items() if name != "rows"})
+        return {name: tensor for name, tensor in state.items() if name != "rows"}
 
     def finish(self, task: TaskInTraining) -> Tensors:
         learned = {name: tensor for name, tensor in task.state.items() if isinstance(tensor, nn.Parameter)}

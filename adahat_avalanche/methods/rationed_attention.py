@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import pairwise, takewhile
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from adahat_avalanche import equations
 from adahat_avalanche.methods.hard_attention import OPEN_EMBEDDING, HardAttention
@@ -51,8 +51,12 @@ class RationedAttention(HardAttention):
         free = {name: ~used for name, used in task.usage.masks(plan).items() if name in task.trainable}
         redraw(plan, task.shared, free, ration)
         embedding = zeros(plan.n_units) + torch.where(ration, OPEN_EMBEDDING, -equations.EMBEDDING_LIMIT)
-        gains, shifts = zeros(plan.n_units), zeros(sum(plan.bias_sizes.values()))
-        return self.resume({"embedding": embedding, "gains": gains, "shifts": shifts})
+        state = {
+            "embedding": embedding,
+            "gains": zeros(plan.n_units),
+            "shifts": zeros(sum(plan.bias_sizes.values())),
+        }
+        return self.resume({name: nn.Parameter(tensor) for name, tensor in state.items()})
 
     def resume(self, state: Tensors) -> Tensors:
         return {**super().resume(state), "ration": equations.binary_attention(state["embedding"])}

@@ -33,7 +33,7 @@ class GradientScalingPlugin(ProtectingPlugin):
             )
         self.rule = AdaptiveRule() if rule is None else rule
         self._memory: Memory = {}  # A `LayerRule`'s, as of the last finished task.
-        self._working_memory: Memory = {}
+        self._working_memory: Memory = self._memory
 
     def before_training(self, strategy: Any, **kwargs: Any) -> None:
         join_task_gates(strategy)
@@ -41,7 +41,9 @@ class GradientScalingPlugin(ProtectingPlugin):
     before_eval = before_training
 
     def prepare(self, strategy: Any, task: TaskInTraining, decay: WeightDecay) -> bool:
+        self._keep_memory()
         self._task, self._model = task, strategy.model
+        self._stored_task = self._model.store.version.finished.get(task.label)
         importances, number = task.usage.per_weight(task.plan), task.others + 1 + bool(self._model.pretrained)
         self._rates_at: CountRates | LayerRates
         if isinstance(self.rule, LayerRule):
@@ -58,7 +60,7 @@ class GradientScalingPlugin(ProtectingPlugin):
         self._strays = self.rule.freezes and type(strategy.optimizer) not in STILL_AT_ZERO
         return not self.rule.freezes
 
-    def before_step(self) -> None:
+    def protect_before_step(self) -> None:
         assert self._decay is not None
         step = self._model.dispatcher.step
         penalty = None if step is None else step.penalty(self._task)
@@ -69,7 +71,7 @@ class GradientScalingPlugin(ProtectingPlugin):
             if weight.grad is not None:
                 weight.grad.mul_(rate)
 
-    def after_step(self) -> None:
+    def protect_after_step(self) -> None:
         assert self._decay is not None
         self._decay.hand_back()
         if self._strays:
@@ -77,13 +79,19 @@ class GradientScalingPlugin(ProtectingPlugin):
 
     def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
         super().after_training_exp(strategy)
-        if isinstance(self.rule, LayerRule) and strategy.model.active_task is None:
-            for name, memory in self._working_memory.items():
-                self.rule.end_task(name, memory)
-            self._memory = self._working_memory
+        self._keep_memory()
 
     def state_dict(self) -> Memory:
         return self._memory
 
     def load_state_dict(self, memory: Memory) -> None:
-        self._memory = deepcopy(memory)
+        self._memory = self._working_memory = deepcopy(memory)
+
+    def _keep_memory(self) -> None:
+        """Take over what a `LayerRule` noted during a task, once that task has been committed."""
+        if not isinstance(self.rule, LayerRule) or self._working_memory is self._memory:
+            return
+        if self._model.store.version.finished.get(self._task.label) is not self._stored_task:
+            for name, memory in self._working_memory.items():
+                self.rule.end_task(name, memory)
+            self._memory = self._working_memory

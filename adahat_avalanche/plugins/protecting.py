@@ -22,7 +22,7 @@ class ProtectingPlugin(SupervisedPlugin):
 
     def __init__(self) -> None:
         super().__init__()
-        self._hooks = StepHooks(self.before_step, self.after_step)
+        self._hooks = StepHooks(self.protect_before_step, self.protect_after_step)
         self._decay: WeightDecay | None = None
         self._rates: dict[str, Tensor] = {}
         self._shapes: dict[str, torch.Size] = {}
@@ -42,10 +42,10 @@ class ProtectingPlugin(SupervisedPlugin):
         """Get ready for the task's steps, and return whether they may move claimed weights."""
 
     @abstractmethod
-    def before_step(self) -> None: ...
+    def protect_before_step(self) -> None: ...
 
     @abstractmethod
-    def after_step(self) -> None: ...
+    def protect_after_step(self) -> None: ...
 
     def before_training_exp(self, strategy: Any, **kwargs: Any) -> None:
         self.release()

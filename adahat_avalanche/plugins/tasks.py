@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from adahat_avalanche.model import GatedModel
 from adahat_avalanche.plugins import batches, streams
+from adahat_avalanche.plugins.ending import when_training_ends
 from adahat_avalanche.plugins.protecting import ProtectingPlugin
 from adahat_avalanche.plugins.routing import EvaluationRouter, TaskRouter, TrainingRouter
 from adahat_avalanche.protection import optimizers
@@ -47,6 +48,7 @@ class TaskPlugin(SupervisedPlugin):
     def before_training(self, strategy: Any, **kwargs: Any) -> None:
         if DistributedHelper.is_distributed:
             raise RuntimeError("The HAT family does not support distributed training. Use one process.")
+        when_training_ends(strategy, partial(self.release, strategy))
         if (model := self._model_of(strategy)).has_gates:
             model.store.open()
             model.store.declare_parameters(self.method)
@@ -133,10 +135,6 @@ class TaskPlugin(SupervisedPlugin):
         self._hooks.detach()
         if self._piece.number >= self._piece.count:
             self._commit(strategy)
-
-    def after_training(self, strategy: Any, **kwargs: Any) -> None:
-        # The transaction must outlast every other plugin's callback, and only Avalanche's clean-up does.
-        strategy._train_cleanup = partial(self._clean_up, strategy)
 
     def before_eval(self, strategy: Any, **kwargs: Any) -> None:
         model = self._model_of(strategy)
@@ -244,11 +242,6 @@ class TaskPlugin(SupervisedPlugin):
                 "This experience is too small for one batch. Leave it out, or pass drop_last=False."
             )
         return sample
-
-    def _clean_up(self, strategy: Any) -> None:
-        del strategy._train_cleanup
-        self.release(strategy)
-        strategy._train_cleanup()
 
     def _model_of(self, strategy: Any) -> GatedModel:
         if not isinstance(strategy.model, GatedModel):

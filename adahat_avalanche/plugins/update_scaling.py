@@ -33,13 +33,13 @@ class UpdateScalingPlugin(ProtectingPlugin):
         self._scaled = [weight for weight, factor in self._factors.items() if (factor * (factor - 1)).any()]
         return any((claimed[name] & (rate > 0)).any() for name, rate in self._rates.items())
 
-    def before_step(self) -> None:
+    def protect_before_step(self) -> None:
         assert self._decay is not None
         for weight in self._scaled:
             self._before[weight].copy_(weight)
         self._decay.take_over({})  # Only what the method exempts is spared. The rest is part of the update.
 
-    def after_step(self) -> None:
+    def protect_after_step(self) -> None:
         assert self._decay is not None
         self._decay.hand_back()
         for weight, factor in self._factors.items():

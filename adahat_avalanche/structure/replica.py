@@ -6,6 +6,7 @@ classes, settings and hooks, and whichever tensors it is given.
 
 from collections.abc import Mapping
 from functools import partial
+from operator import is_
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
@@ -34,7 +35,7 @@ class Replica:
         for _, copy in self._custom:
             attributes = vars(copy)
             for name in (*attributes.keys() - _MODULE_ATTRIBUTES, *_HOOKS):
-                attributes[name] = self._redirected(attributes[name])
+                attributes[name] = _redirected(attributes[name], self._copies)
 
     def run(self, call: Call, task: int = 0) -> Any:
         """Call it. The network gets the attributes that the call sets, such as a stored activation."""
@@ -102,36 +103,45 @@ class Replica:
             for key, t in own.items()
         }
 
-    def _redirected(self, value: Any) -> Any:
-        """`value`, with its references to the network's modules and tensors turned to the replica's."""
-        if id(value) in self._copies:
-            return self._copies[id(value)]
-        if isinstance(value, MethodType) and id(value.__self__) in self._copies:
-            return MethodType(value.__func__, self._copies[id(value.__self__)])
-        if isinstance(value, FunctionType) and value.__closure__:
-            return self._redirected_closure(value)
-        if isinstance(value, partial):
-            parts = value.func, value.args, value.keywords
-            function, args, keywords = new = self._redirected(parts)
-            return value if new is parts else partial(function, *args, **keywords)
-        if (isinstance(value, dict) or type(value) in (list, tuple)) and 0 < len(value) <= _LONGEST_SEARCHED:
-            items = dict(value if isinstance(value, dict) else enumerate(value))
-            turned = {key: self._redirected(item) for key, item in items.items()}
-            if any(turned[key] is not item for key, item in items.items()):
-                return type(value)(turned if isinstance(value, dict) else turned.values())
-        return value
 
-    def _redirected_closure(self, function: Any) -> Any:
-        def redirected(cell: CellType) -> CellType:
-            is_module = cell != CellType() and isinstance(self._copies.get(id(cell.cell_contents)), nn.Module)
-            return CellType(self._copies[id(cell.cell_contents)]) if is_module else cell
+def _redirected(value: Any, copies: dict[int, Any]) -> Any:
+    """`value`, with its references to modules and tensors turned to their `copies`, which go by id."""
+    if id(value) in copies:
+        return copies[id(value)]
+    if isinstance(value, MethodType) and id(value.__self__) in copies:
+        return MethodType(value.__func__, copies[id(value.__self__)])
+    if isinstance(value, FunctionType) and (value.__closure__ or value.__defaults__):
+        return _redirected_function(value, copies)
+    if isinstance(value, partial):
+        parts = value.func, value.args, value.keywords
+        function, args, keywords = new = _redirected(parts, copies)
+        return value if new is parts else partial(function, *args, **keywords)
+    if (isinstance(value, dict) or type(value) in (list, tuple)) and 0 < len(value) <= _LONGEST_SEARCHED:
+        items = dict(value if isinstance(value, dict) else enumerate(value))
+        turned = {key: _redirected(item, copies) for key, item in items.items()}
+        if any(turned[key] is not item for key, item in items.items()):
+            return type(value)(turned if isinstance(value, dict) else turned.values())
+    return value
 
-        cells = tuple(map(redirected, function.__closure__))
-        if all(new is old for new, old in zip(cells, function.__closure__, strict=True)):
-            return function
-        copy = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, cells)
-        copy.__kwdefaults__ = function.__kwdefaults__
-        return copy
+
+def _redirected_function(function: Any, copies: dict[int, Any]) -> Any:
+    # Not to tensors: a hook's list of what it has seen may hold a weight, and must stay that list.
+    modules = {key: copy for key, copy in copies.items() if not isinstance(copy, Tensor)}
+    modules[id(function)] = function  # It may refer to itself.
+
+    def redirected(cell: CellType) -> CellType:
+        is_same = (
+            cell == CellType() or (new := _redirected(cell.cell_contents, modules)) is cell.cell_contents
+        )
+        return cell if is_same else CellType(new)
+
+    old: Any = function.__defaults__, *(function.__closure__ or ())
+    new: Any = _redirected(old[0], modules), *map(redirected, old[1:])
+    if all(map(is_, new, old)):
+        return function
+    copy = FunctionType(function.__code__, function.__globals__, None, new[0], new[1:])
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
 
 
 def named_tensors(net: nn.Module) -> dict[str, Tensor]:

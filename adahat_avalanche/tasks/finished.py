@@ -1,6 +1,6 @@
 """A finished task, and its one forward path."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -29,6 +29,7 @@ class FinishedTask:
         profile: The statistics by which it is inferred.
         no_input: A batch of no examples, which keeps the input's shape and type, if that is one tensor.
         fingerprint: A hash by which its training data is known again.
+        learned: The entries of its state that were `nn.Parameter`s, and train on if the task returns.
     """
 
     method: Method
@@ -39,6 +40,7 @@ class FinishedTask:
     profile: Tensors = field(default_factory=dict)
     no_input: Tensor | None = None
     fingerprint: str | None = None
+    learned: Sequence[str] = ()
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "FinishedTask":
         return replace(self, **{name: map_tensors(function, getattr(self, name)) for name in TENSOR_FIELDS})

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from adahat_avalanche.structure.claims import Claims
 from adahat_avalanche.structure.plan import Plan
@@ -46,7 +46,7 @@ class Method:
 
     def resume(self, state: Tensors) -> Tensors:
         """The state with which a finished task trains on, from a copy of what `finish` returned."""
-        return {name: nn.Parameter(t) if t.is_floating_point() else t for name, t in state.items()}
+        return state
 
     def finish(self, task: TaskInTraining) -> Tensors:
         """What is stored of the task."""
@@ -113,6 +113,15 @@ def described(method: Method) -> dict[str, Any]:
             f"The attributes of {type(method).__name__} are saved with each task, so they must be numbers, "
             f"strings or lists ({error}). Keep tensors in the task's state."
         ) from error
+
+
+def require_tensors(method: Method, step: str, returned: Any, among: Tensors | None = None) -> Tensors:
+    """What one of a method's steps `returned`, if that is tensors by name, and by the names `among` those."""
+    fits = isinstance(returned, Mapping) and all(isinstance(t, Tensor) for t in returned.values())
+    if not fits or not returned.keys() <= (returned if among is None else among).keys():
+        names = "" if among is None else f", under names such as {list(among)[:2]}"
+        raise TypeError(f"{type(method).__name__}.{step} must return a dictionary of tensors{names}.")
+    return returned
 
 
 def unit_factors(method: Method, plan: Plan, state: Tensors, gates: Tensor | None) -> Tensor | None:

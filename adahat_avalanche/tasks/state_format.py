@@ -19,6 +19,7 @@ from adahat_avalanche.tasks.finished import FinishedTask
 from adahat_avalanche.tasks.method import Tensors, described, rebuilt
 from adahat_avalanche.tasks.store import TaskStore
 from adahat_avalanche.tasks.version import Version
+from adahat_avalanche.tasks.working_copy import as_parameters
 
 STATE_FORMAT = 3
 HEADER = "_extra_state"
@@ -84,7 +85,9 @@ def restore(store: TaskStore, header: Header, state: Tensors) -> None:
         state, own, profile = (groups[f"{place}.{part}"] for part in ("state", "own", "profile"))
         classes, no_input = (groups[place].get(name) for name in ("classes", "no_input"))
         method, width, fingerprint = rebuilt(entry["method"]), entry["width"], entry["fingerprint"]
-        return FinishedTask(method, state, own, width, classes, profile, no_input, fingerprint)
+        return FinishedTask(
+            method, state, own, width, classes, profile, no_input, fingerprint, entry["learned"]
+        )
 
     finished = {entry["label"]: task_at(f"tasks.{entry['label']}", entry) for entry in header["tasks"]}
     version = Version(
@@ -101,8 +104,7 @@ def restore(store: TaskStore, header: Header, state: Tensors) -> None:
         task.width, task.classes = saved.width, saved.classes
         task.profile, task.fingerprint = saved.profile, saved.fingerprint
         version = replace(version, training=task)
-    method_state = groups["method_state"].items()
-    store.method_state.hold({n: nn.Parameter(t) if n in header["parameters"] else t for n, t in method_state})
+    store.method_state.hold(as_parameters(groups["method_state"], header["parameters"]))
     if network.head_names and (weight := state.get(f"net.{network.head_names[0]}")) is not None:
         network.resize_head(len(weight))
     store.version = version
@@ -128,8 +130,8 @@ def require_fit(net: nn.Module, its_plan: Plan | None, header: Header, state: Te
 
 
 def _entry(label: int, task: FinishedTask) -> Header:
-    method = described(task.method)
-    return {"label": label, "method": method, "width": task.width, "fingerprint": task.fingerprint}
+    plain = {name: getattr(task, name) for name in ("width", "fingerprint", "learned")}
+    return {"label": label, "method": described(task.method), **plain}
 
 
 def _shapes(state: Mapping[str, Any], head: str | None) -> dict[str, tuple[int, ...] | None]:

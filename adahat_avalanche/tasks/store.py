@@ -20,11 +20,11 @@ from adahat_avalanche.structure.network import SharedNetwork
 from adahat_avalanche.structure.pretrained import pretrained_claims, pretrained_norms
 from adahat_avalanche.structure.refusals import same_values
 from adahat_avalanche.tasks.finished import FinishedTask, PreparedTask
-from adahat_avalanche.tasks.method import Method, Tensors, described, rebuilt
+from adahat_avalanche.tasks.method import Method, Tensors, described, rebuilt, require_tensors
 from adahat_avalanche.tasks.sample import BatchSample
 from adahat_avalanche.tasks.training import MethodState, TaskInTraining
 from adahat_avalanche.tasks.version import Transaction, Version
-from adahat_avalanche.tasks.working_copy import Savepoint, copied, head_for, load_own
+from adahat_avalanche.tasks.working_copy import Savepoint, as_parameters, copied, head_for, load_own
 
 
 class TaskStore:
@@ -109,10 +109,10 @@ class TaskStore:
             task.sample, task.trained_norms = version.training.sample, version.training.trained_norms
         if earlier is None:
             load_own(network, origin if self.pretrained else {})
-            self.method_state.hold(method.begin(task))
+            self._hold_new_state(task)
         elif not version.training:
             load_own(network, earlier.own)
-            self.method_state.hold(method.resume(copied(earlier.state)))
+            self.method_state.hold(method.resume(as_parameters(copied(earlier.state), earlier.learned)))
         so_far = {name: earlier.own[name] for name in network.head_names} if earlier else {}
         head, task.classes = head_for(network, classes, so_far, earlier.classes if earlier else None)
         task.width = max(map(len, head.values()), default=0)
@@ -129,7 +129,7 @@ class TaskStore:
         """Register a method's state before the first task, for plugins that list the parameters only once."""
         if not self.method_state.tensors() and not self.version.training:
             with preserved_randomness():
-                self.method_state.hold(method.begin(self.new_task(-1, method, self.version)))
+                self._hold_new_state(self.new_task(-1, method, self.version))
 
     def new_task(self, label: int, method: Method, version: Version) -> TaskInTraining:
         others, usage = len(version.finished), version.usage
@@ -172,7 +172,9 @@ class TaskStore:
     def commit(self, task: TaskInTraining) -> None:
         """Store the task in training as a finished one."""
         version, method = self.version, rebuilt(described(task.method))  # Out of the user's reach, too.
-        stored = replace(task.as_it_stands(), method=method, state=task.method.finish(task))
+        state = require_tensors(method, "finish", task.method.finish(task))
+        learned = [name for name, tensor in task.state.items() if isinstance(tensor, nn.Parameter)]
+        stored = replace(task.as_it_stands(), method=method, state=state, learned=learned)
         stored = stored.map(lambda tensor: tensor.detach().clone())
         usage, finished = task.usage + stored.claims(self.network), {**version.finished, task.label: stored}
         self._publish(
@@ -229,6 +231,14 @@ class TaskStore:
     def _transaction(self) -> Transaction:
         assert self.version.transaction is not None
         return self.version.transaction
+
+    def _hold_new_state(self, task: TaskInTraining) -> None:
+        method = task.method
+        self.method_state.hold(require_tensors(method, "begin", method.begin(task)))
+        adapted = method.weights(task.plan, task.shared, task.state, None)
+        require_tensors(method, "weights", adapted, among=task.shared)
+        if not isinstance(method.claims(task.plan, task.state), Claims):
+            raise TypeError(f"{type(method).__name__}.claims must return `Claims`.")
 
     def _no_task(self, version: Version) -> FinishedTask:
         spec = self.network.plan.head

@@ -1,6 +1,6 @@
 """The tensors that belong to the task in training: its head, its normalisation and its method's state."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from copy import deepcopy
 
 import torch
@@ -34,6 +34,11 @@ class Savepoint:
 
 def copied(tensors: Tensors) -> dict[str, Tensor]:
     return {name: tensor.detach().clone() for name, tensor in tensors.items()}
+
+
+def as_parameters(tensors: Tensors, names: Container[str]) -> dict[str, Tensor]:
+    """The tensors, with those of these names made trainable."""
+    return {name: nn.Parameter(tensor) if name in names else tensor for name, tensor in tensors.items()}
 
 
 @torch.no_grad()

@@ -1,14 +1,26 @@
 """Any optimizer, with decay, groups, schedules, clipping and mixed precision."""
 
+import inspect
 from functools import partial
 
 import pytest
 import torch
 from avalanche.training.plugins import LRSchedulerPlugin
-from scenes import PROBE, accuracy, benchmark_of, build, mlp, normed_mlp, on, train_and_check_others_stay
+from scenes import (
+    PROBE,
+    accuracy,
+    benchmark_of,
+    blobs,
+    build,
+    logits,
+    mlp,
+    normed_mlp,
+    on,
+    train_and_check_others_stay,
+)
 from torch import nn, optim
 
-from adahat_avalanche import AdaHAT, HATConstAlpha
+from adahat_avalanche import HAT, AdaHAT, HATConstAlpha, RationedHAT
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -55,6 +67,97 @@ def test_no_optimizer_moves_a_finished_task(name):
     train_and_check_others_stay(strategy, benchmark.train_stream)
     assert accuracy(strategy, benchmark.test_stream[2]) > 0.9
     assert [group["weight_decay"] for group in optimizer.param_groups] == [0.01, 0.0]
+
+
+NEEDS_SPARSE_GRADIENTS_OR_A_CLOSURE = "SparseAdam", "LBFGS"
+LEARNING_RATES = {"SGD": 0.1, "ASGD": 0.1, "Adadelta": 3.0, "Adagrad": 0.05, "Adafactor": 0.1, "RAdam": 0.1}
+EVERY_OPTIMIZER = [
+    pytest.param(kind, decay, id=f"{name}-{decay}")
+    for name, kind in inspect.getmembers(optim, inspect.isclass)
+    if optim.Optimizer in kind.__mro__[1:] and name not in NEEDS_SPARSE_GRADIENTS_OR_A_CLOSURE
+    for decay in ([0, 0.01] if "weight_decay" in inspect.signature(kind).parameters else [None])
+]
+
+
+@pytest.mark.parametrize(("optimizer", "decay"), EVERY_OPTIMIZER)
+@pytest.mark.parametrize("kind", [HAT, AdaHAT, RationedHAT])
+def test_every_optimizer_of_pytorch_learns_a_task_and_keeps_the_last(kind, optimizer, decay):
+    net, stream = mlp(), benchmark_of(labels=[0, 1]).train_stream
+    parameters = [p for p in net.parameters() if p.ndim == 2 or optimizer is not optim.Muon]
+    options = {} if decay is None else {"weight_decay": decay}
+    optimizer = optimizer(parameters, lr=LEARNING_RATES.get(optimizer.__name__, 0.02), **options)
+    strategy = build(kind, net, optimizer, train_epochs=3)
+    if kind is AdaHAT:
+        strategy.train(stream)
+    else:
+        train_and_check_others_stay(strategy, stream)
+    assert min(accuracy(strategy, experience) for experience in stream) > 0.8
+    assert optimizer.param_groups[0].get("weight_decay") == decay
+
+
+class OwnEpoch:
+    """Steps once for every three batches, in a training loop of its own."""
+
+    def training_epoch(self, **kwargs):
+        for number, self.mbatch in enumerate(self.dataloader):  # noqa: B020
+            self._unpack_minibatch()
+            self._before_training_iteration(**kwargs)
+            self._before_forward(**kwargs)
+            self.mb_output = self.forward()
+            self._after_forward(**kwargs)
+            self.loss = self.criterion()
+            self._before_backward(**kwargs)
+            self.loss = self.loss / 3
+            self.backward()
+            self._after_backward(**kwargs)
+            if number % 3 == 2:
+                self._before_update(**kwargs)
+                self.optimizer_step()
+                self.optimizer.zero_grad()
+                self._after_update(**kwargs)
+            self._after_training_iteration(**kwargs)
+
+
+class OwnStep:
+    """The same in Avalanche's loop, whose `zero_grad` is put off until a step was made."""
+
+    def backward(self):
+        self.loss = self.loss / 3
+        super().backward()
+
+    def optimizer_step(self):
+        self.optimizer.zero_grad = lambda: None
+        if self.clock.train_epoch_iterations % 3 == 2:
+            super().optimizer_step()
+            optim.Optimizer.zero_grad(self.optimizer)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("accumulating", [OwnEpoch, OwnStep])
+@pytest.mark.parametrize("kind", [HAT, RationedHAT])
+def test_accumulated_gradients_learn_as_one_large_batch_does(kind, accumulating, precision):
+    def losses(kind, **settings):
+        torch.manual_seed(0)
+        net = mlp()
+        strategy = build(kind, net, optim.SGD(net.parameters(), 0.1), train_epochs=3, **settings)
+        train_and_check_others_stay(strategy, benchmark_of(tasks).train_stream, shuffle=False)
+        return [
+            nn.functional.cross_entropy(logits(strategy, t, x), y).item() for t, (x, y) in enumerate(tasks)
+        ]
+
+    tasks = [blobs(0), blobs(1)]
+    accumulated = losses(type("Accumulating", (accumulating, kind), {}), train_mb_size=4, precision=precision)
+    assert accumulated == pytest.approx(losses(kind, train_mb_size=12), rel=0.25)
+
+
+@pytest.mark.parametrize("kind", [HAT, AdaHAT, RationedHAT])
+def test_a_deep_normalised_network_is_stored_as_it_was_learned_in_few_batches(kind):
+    blocks = [(nn.Linear(32 if n else 12, 32), nn.BatchNorm1d(32), nn.ReLU()) for n in range(8)]
+    net = nn.Sequential(*(layer for block in blocks for layer in block), nn.Linear(32, 4))
+    (experience,) = benchmark_of([blobs(0, (0, 1, 2, 3), 128)]).train_stream
+    strategy = build(kind, net, train_mb_size=16, train_epochs=3)
+    strategy.train(experience)
+    assert accuracy(strategy, experience) > 0.95
 
 
 def test_heads_train_in_the_classifiers_group_and_left_out_layers_stay_out():
