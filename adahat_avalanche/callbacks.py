@@ -1,4 +1,4 @@
-"""Per-batch callbacks that go only to the plugins that implement them."""
+"""Callbacks that go through a plugin's adapter, and for each batch only to plugins that implement them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,8 +7,9 @@ from avalanche.core import SupervisedPlugin
 from avalanche.evaluation import GenericPluginMetric, PluginMetric
 from avalanche.logging import BaseLogger
 from avalanche.training.plugins import EvaluationPlugin
-from avalanche.training.templates import SupervisedTemplate
+from avalanche.training.templates import BaseTemplate, SupervisedTemplate
 
+from adahat_avalanche.adapters.adapter import adapter_of, callback_of
 from adahat_avalanche.progress_bars import paced
 
 
@@ -23,19 +24,46 @@ def _listens(listener: Any, event: str) -> bool:
     return method is not None and getattr(method, "__func__", method) not in does_nothing
 
 
+def _batch_callbacks(strategy: Any, event: str) -> list[Any]:
+    plugins, model = strategy.plugins, strategy.model
+    heard = (p for p in plugins if _listens(p, event) or hasattr(adapter_of(p, model), event))
+    return [callback_of(plugin, model, event) for plugin in heard]
+
+
+def _trigger_all(event: str) -> Callable[..., None]:
+    def trigger(self: Any, **kwargs: Any) -> None:
+        for plugin in self.plugins:
+            if callback := callback_of(plugin, self.model, event):
+                callback(self, **kwargs)
+
+    return trigger
+
+
 def _trigger(event: str) -> Callable[..., None]:
     def trigger(self: "LeanCallbacks", **kwargs: Any) -> None:
         if self._surveyed != self.plugins:
             self._surveyed, self._listeners = list(self.plugins), {}
         if event not in self._listeners:
-            self._listeners[event] = [plugin for plugin in self.plugins if _listens(plugin, event)]
-        for plugin in self._listeners[event]:
-            getattr(plugin, event)(self, **kwargs)
+            self._listeners[event] = _batch_callbacks(self, event)
+        for callback in self._listeners[event]:
+            callback(self, **kwargs)
 
     return trigger
 
 
-class LeanCallbacks(SupervisedTemplate):
+class _OuterCallbacks(BaseTemplate):
+    """Comes after Avalanche's other templates, which do work of their own before they pass these on."""
+
+    _before_training = _trigger_all("before_training")
+    _before_training_exp = _trigger_all("before_training_exp")
+    _after_training_exp = _trigger_all("after_training_exp")
+    _before_eval = _trigger_all("before_eval")
+
+
+del _OuterCallbacks.__init__  # Avalanche gave it one, which refuses the other templates' arguments.
+
+
+class LeanCallbacks(SupervisedTemplate, _OuterCallbacks):
     """Avalanche's evaluator copies the experience at each callback, even one that no metric or logger
     implements. On a small network that is a tenth of the step."""
 
@@ -52,6 +80,9 @@ class LeanCallbacks(SupervisedTemplate):
         with paced(self.evaluator):
             super().eval_epoch(**kwargs)
 
+    _before_train_dataset_adaptation = _trigger_all("before_train_dataset_adaptation")
+    _after_train_dataset_adaptation = _trigger_all("after_train_dataset_adaptation")
+    _before_eval_dataset_adaptation = _trigger_all("before_eval_dataset_adaptation")
     _before_training_iteration = _trigger("before_training_iteration")
     _before_forward = _trigger("before_forward")
     _after_forward = _trigger("after_forward")

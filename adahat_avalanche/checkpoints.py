@@ -17,7 +17,8 @@ CHECKPOINT_FORMAT = 1
 _KIND = "adahat-avalanche checkpoint"
 
 
-def save(strategy: Any, path: str | os.PathLike[str]) -> None:
+def save(strategy: Any, path: str | os.PathLike[str], plugins: dict[str, Any] | None = None) -> None:
+    """`plugins` is the state of those that have no `state_dict` of their own, as plain data."""
     checkpoint = {
         "kind": _KIND,
         "format_version": CHECKPOINT_FORMAT,
@@ -25,6 +26,7 @@ def save(strategy: Any, path: str | os.PathLike[str]) -> None:
         "clock": {name: count for name, count in vars(strategy.clock).items() if isinstance(count, int)},
         "learning_rates": [float(group["lr"]) for group in strategy.optimizer.param_groups],
         "parts": {name: part.state_dict() for name, part in _stateful_parts(strategy).items()},
+        "plugins": plugins or {},
         "random": random_state(),
     }
     with atomic_write(path) as file:
@@ -32,12 +34,14 @@ def save(strategy: Any, path: str | os.PathLike[str]) -> None:
         file.flush()
         if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(file.name):
             raise ValueError(
-                f"A plugin's, metric's or scheduler's state_dict holds {', '.join(unsafe)}, which could not "
-                "be loaded without running code. Return only tensors, numbers, strings, lists and dicts."
+                f"A plugin's, metric's or scheduler's state holds {', '.join(unsafe)}, which could not be "
+                "loaded without running code. Keep to tensors, numbers, strings, lists and dicts, in a "
+                "`state_dict` and in stored examples."
             )
 
 
-def load(strategy: Any, path: str | os.PathLike[str]) -> None:
+def load(strategy: Any, path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Restore the strategy, and return what `save` was given as `plugins`."""
     checkpoint = _read(path)
     try:
         strategy.model.load_state_dict(checkpoint["model"])
@@ -53,6 +57,7 @@ def load(strategy: Any, path: str | os.PathLike[str]) -> None:
         for group, rate in zip(strategy.optimizer.param_groups, checkpoint["learning_rates"], strict=False):
             group["lr"] = rate
     set_random_state(checkpoint["random"])
+    return checkpoint.get("plugins", {})
 
 
 def _read(path: str | os.PathLike[str]) -> dict[str, Any]:

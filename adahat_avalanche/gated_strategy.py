@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from adahat_avalanche import checkpoints
+from adahat_avalanche.adapters.adapter import adapters_of
+from adahat_avalanche.adapters.saving import PluginStates
 from adahat_avalanche.callbacks import LeanCallbacks
 from adahat_avalanche.model import GatedModel
 from adahat_avalanche.plugins.fast_data import FastDataPlugin
@@ -26,6 +28,7 @@ from adahat_avalanche.plugins.tasks import TaskPlugin
 from adahat_avalanche.plugins.update_scaling import UpdateScalingPlugin
 from adahat_avalanche.precision import MixedPrecision
 from adahat_avalanche.protection.rules import AdjustmentRule, ConstantRule, LayerRule
+from adahat_avalanche.randomness import preserved_randomness
 from adahat_avalanche.tasks.method import Method
 from adahat_avalanche.validation import BOOLEAN, number
 
@@ -118,22 +121,42 @@ class GatedStrategy(MixedPrecision, LeanCallbacks):
             precision=precision,
             **base_kwargs,
         )
+        self._plugin_states = PluginStates()
+        self._take_in_plugins()
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a checkpoint. If that is interrupted, a file that was at `path` stays as it was."""
+    def save(self, path: str | os.PathLike[str], *, examples: bool | None = None) -> None:
+        """Write a checkpoint. If that is interrupted, a file that was at `path` stays as it was.
+
+        Args:
+            examples: True includes the training examples in plugins' buffers, which a resumed run needs.
+                False leaves them out, and so does the default, with a warning.
+        """
+        BOOLEAN.or_none().check("examples", examples)
         self._tasks.refresh(self)
-        checkpoints.save(self, path)
+        checkpoints.save(self, path, self._plugin_states.state(self, examples))
         if self._saved_while_ending is not None:
-            self._saved_while_ending.append(lambda: self.save(path))
+            self._saved_while_ending.append(lambda: self.save(path, examples=examples))
 
-    def load(self, path: str | os.PathLike[str]) -> None:
-        """Go on from a checkpoint, with a strategy built as the saved one was."""
+    def load(self, path: str | os.PathLike[str], *, examples: bool = True) -> None:
+        """Go on from a checkpoint, with a strategy built as the saved one was.
+
+        Args:
+            examples: False empties plugins' buffers. Otherwise `train` refuses to go on if the checkpoint
+                lacks the examples that they held.
+        """
+        BOOLEAN.check("examples", examples)
+        self._take_in_plugins()
         with self.model.store.closed() if self.model.has_gates else nullcontext():
-            checkpoints.load(self, path)
+            states = checkpoints.load(self, path)
+        with preserved_randomness():
+            self._plugin_states.restore(self, states, examples)
 
     def train(self, experiences: Any, eval_streams: Any = None, **kwargs: Any) -> dict[str, Any]:
         # Avalanche uses up a generator before it trains, and then trains nothing.
         listed = list(experiences) if isinstance(experiences, Iterator) else experiences
+        self._take_in_plugins()
+        for adapter in adapters_of(self):
+            adapter.get_ready()
         try:
             self.is_training = True
             if not self.model.has_gates:  # Plugins may list the parameters as soon as training starts.
@@ -147,6 +170,7 @@ class GatedStrategy(MixedPrecision, LeanCallbacks):
             raise
 
     def eval(self, exp_list: Any, **kwargs: Any) -> dict[str, Any]:
+        self._take_in_plugins()
         router = self.model.loop.router
         try:
             return super().eval(exp_list, **kwargs)
@@ -165,6 +189,16 @@ class GatedStrategy(MixedPrecision, LeanCallbacks):
         own = self.mb_output > self.model.store.network.mask_value
         mean = (self.mb_output * own).sum(1, keepdim=True) / own.sum(1, keepdim=True)
         return self._criterion(torch.where(own, self.mb_output, mean - _NEGLIGIBLE_LOGIT), self.mb_y)
+
+    def _take_in_plugins(self) -> None:
+        """Give each plugin its adapter, or refuse it. The user may add to `plugins` at any time."""
+        adapters_of(self)
+        self._plugin_states.watch(self)
+
+    def _before_training_exp(self, **kwargs: Any) -> None:
+        super()._before_training_exp(**kwargs)
+        for adapter in adapters_of(self):
+            adapter.warn_if_idle()
 
     def _after_training_exp(self, **kwargs: Any) -> None:
         # A plugin that saves here comes before the clock and the schedulers have ended the task.
