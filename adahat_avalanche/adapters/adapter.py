@@ -22,11 +22,13 @@ class Adapter:
 
     Attributes:
         kept: The plugin's attributes that a checkpoint keeps.
+        replaces: The callbacks at which the plugin's own code does not run at all.
         guards: Whether the plugin's only job is to keep earlier tasks from being forgotten.
         task: The label of the task that is being trained, or has just been.
     """
 
     kept: ClassVar[tuple[str, ...]] = ()
+    replaces: ClassVar[tuple[str, ...]] = ()
     guards: bool = False
     task: int
 
@@ -35,6 +37,13 @@ class Adapter:
 
     def __init__(self, plugin: Any, model: GatedModel) -> None:
         self.plugin, self.model, self.name = plugin, model, type(plugin).__name__
+        stock: Any = stock_class(plugin)
+        for event in self.replaces:
+            if getattr(type(plugin), event) is not getattr(stock, event):
+                raise ValueError(
+                    f"{self.name} overrides `{event}`, which would not run: this strategy does that part of "
+                    f"{stock.__name__}'s work itself, task by task. Put your code in a plugin of its own."
+                )
 
     def shown(self, strategy: Any) -> dict[str, Any]:
         """What the plugin sees in place of the strategy's attributes of these names."""

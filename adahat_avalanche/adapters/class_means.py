@@ -45,6 +45,8 @@ class _Head(nn.Module):
 
 
 class CurrentData(Adapter, of=[CurrentDataNCMUpdate, CurrentDataFeCAMUpdate]):
+    replaces = ("after_training_exp",)
+
     def __init__(self, plugin: Any, model: GatedModel) -> None:
         super().__init__(plugin, model)
         net: Any = model.net

@@ -94,6 +94,8 @@ class _TaskFeatures(nn.Module):
 class _OfFeatures(_Distillation):
     """Each earlier task's features are compared with its own old ones: a new task has other units."""
 
+    replaces = ("after_training_exp",)
+
     @property
     def teacher(self) -> GatedModel | None:
         return None if self.plugin.prev_model is None else self.plugin.prev_model.gated
@@ -129,6 +131,10 @@ class LFL(_OfFeatures, of=[LFLPlugin]):
 
 
 class FeatureDistillation(_OfFeatures, of=[FeatureDistillationPlugin]):
+    def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
+        vars(self.model.net)["features"] = None  # As the plugin does, so that the model can be copied.
+        super().after_training_exp(strategy, **kwargs)
+
     def before_backward(self, strategy: Any, **kwargs: Any) -> None:
         if self.teacher is not None:
             student = self._student()

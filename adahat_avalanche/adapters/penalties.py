@@ -122,3 +122,8 @@ class RWalk(_Penalty, of=[RWalkPlugin]):
     def before_training_exp(self, strategy: Any, **kwargs: Any) -> None:
         self.plugin.before_training(strategy, **kwargs)  # Its path starts from this task's first weights.
         self.plugin.before_training_exp(strategy, **kwargs)
+
+    def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
+        for score in self.plugin.checkpoint_scores.values():
+            score.data -= 1e-30  # It divides by the highest, which is 0 if no shared weight could move.
+        super().after_training_exp(strategy, **kwargs)

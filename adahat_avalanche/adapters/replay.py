@@ -78,11 +78,16 @@ class MIR(PolicyMemory, of=[MIRPlugin]):
 class GSS(Memory, of=[GSS_greedyPlugin]):
     """The plugin stores no task labels, so they are kept beside its targets, as `ext_mem_list_t`."""
 
+    replaces = ("before_training_exp",)
     _COLUMNS = "ext_mem_list_x", "ext_mem_list_y", "ext_mem_list_t", "buffer_score"
 
     def __init__(self, plugin: Any, model: GatedModel) -> None:
         super().__init__(plugin, model)
         plugin.ext_mem_list_t = torch.zeros_like(plugin.ext_mem_list_y)
+
+    def get_ready(self) -> None:
+        super().get_ready()
+        self.keep_only(self.model.known_train_tasks_labels)  # The last task may have been rolled back.
 
     def before_training_exp(
         self, strategy: Any, num_workers: int = 0, shuffle: bool = True, **_: Any

@@ -88,6 +88,27 @@ def test_a_plugin_that_lacks_something_says_what(plugin, remedy):
         build(plugins=[plugin()])
 
 
+def test_a_subclass_whose_code_would_be_skipped_is_refused():
+    class Logging(stock.FromScratchTrainingPlugin):
+        def before_training_exp(self, strategy, **kwargs):
+            print("starting")
+
+    with pytest.raises(ValueError, match="Logging overrides `before_training_exp`"):
+        build(plugins=[Logging()])
+
+
+@pytest.mark.parametrize("plugin", [stock.GSS_greedyPlugin, stock.GDumbPlugin], ids=name_of)
+def test_a_task_that_was_rolled_back_is_not_replayed(plugin):
+    def spoil(strategy):
+        strategy.loss = strategy.loss * (torch.nan if strategy.model.active_task == 2 else 1)
+
+    strategy = with_plugin(HAT, plugin, [on("before_backward", spoil)])
+    with pytest.raises(FloatingPointError):
+        strategy.train(LABELLED.train_stream)
+    strategy.train(LABELLED.train_stream[2])
+    assert strategy.model.tasks == [7, 4]
+
+
 def drift(plugin, x):
     """How far the second task moves the first one's predictions, where no rule protects them."""
     torch.manual_seed(0)
@@ -221,6 +242,12 @@ def test_herding_sees_gated_features():
     policy = ParametricBuffer(9, "class", HerdingSelectionStrategy(net, "2"))
     build(net=net, plugins=[stock.ReplayPlugin(9, storage_policy=policy)]).train(LABELLED.train_stream[:2])
     assert set(policy.buffer.targets) == {0, 1, 2, 3, 4}
+
+
+def test_rwalk_takes_a_network_in_which_no_weight_can_move():
+    strategy = with_plugin(HAT, stock.RWalkPlugin, pretrained=True)
+    strategy.train(LABELLED.train_stream)
+    assert strategy.model.tasks == [7, 2, 4]
 
 
 def test_mas_takes_a_task_of_one_class():
