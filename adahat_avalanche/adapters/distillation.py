@@ -132,7 +132,8 @@ class LFL(_OfFeatures, of=[LFLPlugin]):
 
 class FeatureDistillation(_OfFeatures, of=[FeatureDistillationPlugin]):
     def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
-        vars(self.model.net)["features"] = None  # As the plugin does, so that the model can be copied.
+        if "features" in vars(self.model.net):  # The plugin drops them too, so that the model can be copied.
+            vars(self.model.net)["features"] = None
         super().after_training_exp(strategy, **kwargs)
 
     def before_backward(self, strategy: Any, **kwargs: Any) -> None:

@@ -6,9 +6,12 @@ from typing import Any
 import torch
 from avalanche.evaluation.metrics import (
     AccuracyMatrixPluginMetric,
+    AMCAPluginMetric,
     CumulativeForgettingPluginMetric,
     GenericExperienceForgetting,
     GenericExperienceForwardTransfer,
+    TrainedExperienceAccuracy,
+    TrainedExperienceTopkAccuracy,
 )
 from avalanche.evaluation.metrics.mac import MACPluginMetric
 from avalanche.training.plugins import EvaluationPlugin
@@ -18,9 +21,14 @@ from adahat_avalanche.adapters.plain_data import from_plain, to_plain
 from adahat_avalanche.adapters.stand_ins import StandIn
 from adahat_avalanche.structure.calls import Call
 
-# The metrics that compare with earlier evaluations, and the attribute in which each records them.
-_RECORDS = {GenericExperienceForgetting: "forgetting", GenericExperienceForwardTransfer: "forward_transfer"}
-_NOT_KEPT = AccuracyMatrixPluginMetric, CumulativeForgettingPluginMetric
+# The metrics that remember earlier experiences.
+_KEPT = (
+    GenericExperienceForgetting,
+    GenericExperienceForwardTransfer,
+    TrainedExperienceAccuracy,
+    TrainedExperienceTopkAccuracy,
+)
+_NOT_KEPT = AccuracyMatrixPluginMetric, AMCAPluginMetric, CumulativeForgettingPluginMetric
 
 
 class Evaluation(Adapter, of=[EvaluationPlugin]):
@@ -33,7 +41,10 @@ class Evaluation(Adapter, of=[EvaluationPlugin]):
         self.plugin.before_eval(strategy, **kwargs)
 
     def state(self, examples: bool) -> Any:
-        return {name: to_plain(vars(record)) for name, record in self._records().items()}
+        return {
+            name: to_plain({key: v for key, v in vars(record).items() if isinstance(v, int | dict)})
+            for name, record in self._records().items()
+        }
 
     def restore(self, state: Any, device: torch.device) -> None:
         for name, record in self._records().items():
@@ -43,12 +54,12 @@ class Evaluation(Adapter, of=[EvaluationPlugin]):
         return [type(metric).__name__ for metric in self.plugin.metrics if isinstance(metric, _NOT_KEPT)]
 
     def _records(self) -> dict[str, Any]:
-        return {
-            type(metric).__name__: getattr(metric, attribute)
-            for metric in self.plugin.metrics
-            for kind, attribute in _RECORDS.items()
-            if isinstance(metric, kind)
-        }
+        """The metrics that remember, and the objects in which they keep their earlier values."""
+        records: dict[str, Any] = {}
+        for metric in filter(lambda metric: isinstance(metric, _KEPT), self.plugin.metrics):
+            name, parts = type(metric).__name__, vars(metric).keys() & {"forgetting", "forward_transfer"}
+            records |= {name: metric} | {f"{name}.{part}": getattr(metric, part) for part in parts}
+        return records
 
     def _count_one_pass(self) -> None:
         for metric in self.plugin.metrics:

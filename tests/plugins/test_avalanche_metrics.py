@@ -90,23 +90,26 @@ def test_mac_counts_one_pass_of_a_network_that_takes_a_label():
     assert set(values.values()) == {12 * 16 + 16 * 5}
 
 
-def test_forgetting_is_measured_across_a_checkpoint(tmp_path):
+def test_metrics_remember_earlier_experiences_across_a_checkpoint(tmp_path):
     def fresh():
-        return build(
-            AdaHAT, evaluator=EvaluationPlugin(metrics.forgetting_metrics(experience=True, stream=True))
-        )
+        both = {"experience": True, "stream": True}
+        remembering = metrics.forgetting_metrics(**both) + metrics.forward_transfer_metrics(**both)
+        evaluator = EvaluationPlugin(remembering, metrics.accuracy_metrics(trained_experience=True))
+        return build(AdaHAT, evaluator=evaluator, eval_every=0, train_epochs=1)
 
-    def go_on(strategy, place):
-        strategy.train(UNLABELLED.train_stream[place])
-        return strategy.eval(UNLABELLED.test_stream)
+    def go_on(strategy):
+        strategy.evaluator.reset_last_metrics()
+        at_first = strategy.eval(UNLABELLED.test_stream)
+        return at_first, strategy.train(UNLABELLED.train_stream[2], eval_streams=[UNLABELLED.test_stream])
 
     unbroken, resumed = fresh(), fresh()
-    go_on(unbroken, 0)
+    unbroken.train(UNLABELLED.train_stream[:2], eval_streams=[UNLABELLED.test_stream])
     unbroken.save(tmp_path / "model.pt")
-    expected = go_on(unbroken, 1)
+    expected = go_on(unbroken)
     resumed.load(tmp_path / "model.pt")
-    assert go_on(resumed, 1) == expected
-    assert any("ExperienceForgetting" in name for name in expected)
+    assert go_on(resumed) == expected
+    assert those_with("ExperienceForgetting", expected[1])
+    assert those_with("ExperienceForwardTransfer", expected[1])
 
 
 def test_save_names_a_metric_whose_history_it_cannot_keep(tmp_path):
