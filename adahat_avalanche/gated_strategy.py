@@ -62,7 +62,7 @@ class GatedStrategy(MixedPrecision, LeanCallbacks):
         rule: AdjustmentRule | LayerRule | None = None,
         s_max: float = 400.0,
         sparsity: float = 0.1,
-        pretrained: bool | Iterable[str] = False,
+        pretrained: bool | Iterable[str] | None = None,
         precision: str = "fp32",
         fast_data: bool = True,
         infer_tasks: bool | None = None,
@@ -75,7 +75,7 @@ class GatedStrategy(MixedPrecision, LeanCallbacks):
             rule: How much of a protected weight's gradient gets through; by default none.
             s_max: The scale that the paper's gates reach at the end of each epoch.
             sparsity: The weight of the method's penalty, such as that on using free units: the paper's c.
-            pretrained: Keep what the network already knows; see `GatedModel`.
+            pretrained: Whose weights are kept: all parts, none or those named. By default, the trained ones.
             precision: "fp32", or "bf16" or "fp16" for autocast.
             fast_data: Serve whole batches where the data set allows it; see `FastDataPlugin`.
             infer_tasks: With True, each experience is a new task, and evaluation infers the task. With False,
@@ -86,8 +86,10 @@ class GatedStrategy(MixedPrecision, LeanCallbacks):
         number(at_least=1).or_none().check("eval_mb_size", eval_mb_size)
         if not isinstance(model, GatedModel):
             model = GatedModel(model, pretrained=pretrained)
-        elif pretrained and not model.pretrained:
-            raise ValueError("This GatedModel was built without `pretrained=True`. Pass it there instead.")
+        elif pretrained is not None and bool(pretrained) != bool(model.pretrained):
+            raise ValueError(
+                f"This GatedModel was built without `pretrained={pretrained}`. Pass it there instead."
+            )
         theirs = list(plugins or [])
         for plugin in theirs:
             if isinstance(plugin, TaskPlugin | MaskRegularizationPlugin | ProtectingPlugin):
@@ -150,6 +152,13 @@ class GatedStrategy(MixedPrecision, LeanCallbacks):
             states = checkpoints.load(self, path)
         with preserved_randomness():
             self._plugin_states.restore(self, states, examples)
+
+    def adopt(self, experience: Any, **kwargs: Any) -> None:
+        """Take the trained network, with its own classifier, as this experience's finished task.
+
+        Nothing is trained. Call it before `train`. `kwargs` go to the data loader, as in `eval`.
+        """
+        self._tasks.adopt(self, experience, kwargs)
 
     def train(self, experiences: Any, eval_streams: Any = None, **kwargs: Any) -> dict[str, Any]:
         # Avalanche uses up a generator before it trains, and then trains nothing.

@@ -57,8 +57,9 @@ class GatedModel(MultiTaskModule):
         example_input: A batch of inputs: a tensor, a tuple of arguments or a dictionary of keyword arguments.
             Without it, the gates are placed when a strategy first sees data.
         head: The head's name in `net`; by default the last linear layer before its output.
-        pretrained: True, or the names of the submodules that are pretrained. Their weights count as a
-            finished task's, and each task starts with their gates open.
+        pretrained: True, False, or the names of the submodules that are pretrained. Their weights count as a
+            finished task's, and each task starts with their gates open. By default they are found from the
+            weights, when training first begins.
     """
 
     def __init__(
@@ -66,7 +67,7 @@ class GatedModel(MultiTaskModule):
         net: nn.Module,
         example_input: Any = None,
         head: str | None = None,
-        pretrained: bool | Iterable[str] = False,
+        pretrained: bool | Iterable[str] | None = None,
     ) -> None:
         DynamicModule.__init__(self)  # What `MultiTaskModule` would set is derived from the tasks here.
         if isinstance(compiled := getattr(net, "_orig_mod", None), nn.Module):
@@ -78,7 +79,7 @@ class GatedModel(MultiTaskModule):
                 "new network to start afresh."
             )
         self.net, self.method_state = net, MethodState()
-        self.pretrained = submodule_names(net, pretrained)
+        self._given_pretrained = None if pretrained is None else submodule_names(net, pretrained)
         self.infers_tasks: bool | None = None  # Whether its strategies infer tasks, once one has decided.
         self.loop = _Loop()
         self.forget_listeners = _Listeners()  # Each one's `forget(task)` runs after the model's.
@@ -201,6 +202,11 @@ class GatedModel(MultiTaskModule):
         return training.label if training else None
 
     @property
+    def pretrained(self) -> list[str]:
+        """The names of the parts whose weights are kept as they came, where "" is the whole network."""
+        return self.store.pretrained if self.has_gates else self._given_pretrained or []
+
+    @property
     def has_gates(self) -> bool:
         return self._dispatcher is not None
 
@@ -219,7 +225,7 @@ class GatedModel(MultiTaskModule):
         self.follow_plan(inspect(self.net, Call.of(example_input), self._chosen_head))
 
     def follow_plan(self, plan: Plan) -> None:
-        store = TaskStore(SharedNetwork(self.net, plan), self.method_state, self.pretrained)
+        store = TaskStore(SharedNetwork(self.net, plan), self.method_state, self._given_pretrained)
         self._dispatcher = Dispatcher(store)
 
     def __getattr__(self, name: str) -> Any:

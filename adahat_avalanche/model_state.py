@@ -14,7 +14,8 @@ _UNREGISTERED = "tasks.", "training.", "origin.", "pretrained_weights.", HEADER
 
 
 def complete(model: Any, state: dict[str, Tensor], prefix: str, metadata: Any) -> None:
-    header = {"format": STATE_FORMAT, "pretrained": model.pretrained, "infers_tasks": model.infers_tasks}
+    pretrained = model.store.settled_pretrained if model.has_gates else model._given_pretrained
+    header = {"format": STATE_FORMAT, "pretrained": pretrained, "infers_tasks": model.infers_tasks}
     header |= {"plan": None, "tasks": [], "training": None}
     if model.has_gates:
         of_tasks, tensors = state_format.dump(model.store)
@@ -40,15 +41,18 @@ def prepare_to_load(
 def _load_tasks(model: Any, state: dict[str, Any]) -> dict[str, Any]:
     header, state = migrated(state_format.decode(state[HEADER]), state, model.net)
     state_format.require_fit(model.net, model.store.network.plan if model.has_gates else None, header, state)
-    model.pretrained, model.infers_tasks = header["pretrained"], header["infers_tasks"]
+    model._given_pretrained, model.infers_tasks = header["pretrained"], header["infers_tasks"]
     if header["plan"] is None:
         return state
     with preserved_randomness():
         if not model.has_gates:
             model.follow_plan(Plan.from_dict(header["plan"]))
-    model.store.pretrained = model.pretrained
+    model.store.settled_pretrained = header["pretrained"]
     state_format.restore(model.store, header, state)
-    return _task_tensors(model) | state
+    # Of an Avalanche classifier, only the one linear layer counts. Its other parts differ with its past.
+    network = model.store.network
+    head, linear = f"net.{network.plan.head_name}.", [f"net.{name}" for name in network.head_names]
+    return _task_tensors(model) | {k: t for k, t in state.items() if k in linear or not k.startswith(head)}
 
 
 def _for_working_copy(model: Any, state: dict[str, Any]) -> dict[str, Any]:

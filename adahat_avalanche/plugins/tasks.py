@@ -1,7 +1,6 @@
 """Take a gated model through each task: begin it, follow its steps, and commit it."""
 
 import math
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -13,18 +12,18 @@ from avalanche.distributed import DistributedHelper
 from torch.optim import Optimizer
 
 from adahat_avalanche.model import GatedModel
-from adahat_avalanche.plugins import batches, streams
+from adahat_avalanche.plugins import batches, profiling, streams
 from adahat_avalanche.plugins.ending import when_training_ends
 from adahat_avalanche.plugins.protecting import ProtectingPlugin
 from adahat_avalanche.plugins.routing import EvaluationRouter, TaskRouter, TrainingRouter
 from adahat_avalanche.protection import optimizers
 from adahat_avalanche.protection.step_hooks import StepHooks
 from adahat_avalanche.randomness import random_state, set_random_state
+from adahat_avalanche.tasks import adoption
 from adahat_avalanche.tasks.calibration import recalibrate
 from adahat_avalanche.tasks.method import Method, Progress, described
+from adahat_avalanche.tasks.sample import BatchSample
 from adahat_avalanche.tasks.training import Step, TaskInTraining
-
-_PROFILED_EXAMPLES = 1024
 
 
 class TaskPlugin(SupervisedPlugin):
@@ -60,7 +59,7 @@ class TaskPlugin(SupervisedPlugin):
         piece = streams.Piece.of(experience, self._piece)
         self._label, infers = streams.task_of(experience, piece, model)
         if infers:
-            self._require_evaluable(strategy, piece.whole, kwargs)
+            profiling.require_profilable(strategy, piece.whole, kwargs)
             model.infers_tasks, strategy.experience = True, streams.with_task_label(experience, self._label)
         if model.active_task not in (None, self._label):  # It was left unfinished, and keeps what it learned.
             self._finish_as_it_stands(strategy, kwargs)
@@ -84,7 +83,7 @@ class TaskPlugin(SupervisedPlugin):
             name for name, t in model.store.network.shared().items() if t in held and t.requires_grad
         ]
         self._task = model.store.begin(self._label, self.method, classes, sample[0][0], trainable)
-        self._task.fingerprint, self._model = piece.fingerprint, model
+        self._task.fingerprint = piece.fingerprint
         optimizers.enrol(optimizer, self._task.parameters)
         optimizers.prefer_fused(optimizer)
         if not goes_on:
@@ -159,6 +158,18 @@ class TaskPlugin(SupervisedPlugin):
                 self._first_batches(strategy, experience, dataset, options)[0][0]
             )
 
+    def adopt(self, strategy: Any, experience: Any, options: dict[str, Any]) -> None:
+        """Make the network, as it is, this experience's finished task."""
+        self.place_gates(strategy, experience, options)
+        model, piece = strategy.model, streams.Piece.of(experience, None)
+        label, infers = streams.task_of(experience, piece, model)
+        sample = self._first_batches(strategy, experience, experience.dataset.eval(), options)
+        classes = batches.classes_of(strategy, experience, sample, options)
+        adoption.adopt(model.store, label, classes, BatchSample(sample[0][0]).no_input(), piece.fingerprint)
+        if infers:
+            model.infers_tasks = True
+        profiling.profile(strategy, experience, label, options)
+
     def refresh(self, strategy: Any) -> None:
         """Let an unfinished task be evaluated or saved as it would be stored now."""
         model = strategy.model
@@ -205,32 +216,8 @@ class TaskPlugin(SupervisedPlugin):
 
     def _take_statistics(self, strategy: Any, task: TaskInTraining, profile: bool) -> None:
         recalibrate(task)
-        if not profile or self._piece is None or task is not self._task:  # Only then is its data at hand.
-            return
-        model, whole, label = strategy.model, self._piece.whole, task.label
-        try:
-            sample = batches.sample_batches(
-                strategy, whole, whole.dataset.eval(), _PROFILED_EXAMPLES, self._options
-            )
-            model.profile_task(label, sample, brief=not model.infers_tasks)
-        except Exception as error:
-            if model.infers_tasks:
-                raise
-            # Training with labels needs no evaluation transform on the training set, so it goes on.
-            warnings.warn(
-                f"infer_task will not know task {label}: its data failed with {error!r}.", stacklevel=2
-            )
-
-    def _require_evaluable(self, strategy: Any, experience: Any, options: dict[str, Any]) -> None:
-        try:
-            batches.sample_batches(
-                strategy, experience, experience.dataset.eval(), strategy.train_mb_size, options
-            )
-        except Exception as error:
-            raise ValueError(
-                f"To infer tasks, their statistics are taken from `dataset.eval()`, which gives no batch "
-                f"({error}). Give the training set an evaluation transform that yields tensors of one size."
-            ) from error
+        if profile and self._piece is not None and task is self._task:  # Only then is its data at hand.
+            profiling.profile(strategy, self._piece.whole, task.label, self._options)
 
     @staticmethod
     def _first_batches(

@@ -24,6 +24,8 @@ class SharedNetwork:
         self.head_names = [] if plan.head is None else [f"{self._last}.weight", f"{self._last}.bias"]
         classifier = plan.head and net.get_submodule(plan.head.name)
         self.head_grows = isinstance(classifier, GROWING)
+        # Whether it has a logit for each class, so that whole-number targets can be class ids.
+        self.takes_class_ids = plan.head is not None and (plan.head.output != "other" or self.head_grows)
         self.masks_classes: bool = getattr(classifier, "masking", True)
         self.mask_value: float = getattr(classifier, "mask_value", -1000)
         self.first_width: int = getattr(classifier, "starting_out_features", 2)

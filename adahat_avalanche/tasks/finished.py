@@ -14,6 +14,7 @@ from adahat_avalanche.structure.network import SharedNetwork
 from adahat_avalanche.structure.replica import Replica
 from adahat_avalanche.tasks.method import Method, Tensors, unit_factors
 
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 TENSOR_FIELDS = "state", "own", "classes", "profile", "no_input"
 
 
@@ -54,7 +55,7 @@ class FinishedTask:
         """The task in evaluation mode, on copies of its tensors and of the `shared` ones that it claims."""
         plan, claims = network.plan, claims or self.claims(network)
         masks, state = claims.masks(plan), _cloned(self.state)
-        visible = {n: torch.where(masks[n], t, 0.0) if n in masks else t.clone() for n, t in shared.items()}
+        visible = {n: _masked(t, masks[n]) if n in masks else t.clone() for n, t in shared.items()}
         adapted = self.method.weights(plan, {name: visible[name] for name in plan.shared}, state, None)
         tensors = {**visible, **adapted, **_cloned(self.own)}
         tensors |= network.gated(tensors, claims.units, [])
@@ -90,6 +91,14 @@ class PreparedTask:
 
 def absent_classes(classes: Tensor | None) -> Tensor | None:
     return None if classes is None or classes.all() else ~classes
+
+
+def _masked(weight: Tensor, flags: Tensor) -> Tensor:
+    """0 outside the flags, whatever is there: a product would keep a NaN, and the sign of a zero."""
+    if weight.requires_grad and torch.is_grad_enabled():
+        return torch.where(flags, weight, 0.0)
+    bits = weight.detach().view(_INTEGERS[weight.itemsize])  # On a CPU this is several times as quick.
+    return (bits & -flags.to(bits.dtype)).view(weight.dtype)
 
 
 def _cloned(tensors: Tensors) -> dict[str, Tensor]:

@@ -19,6 +19,7 @@ from adahat_avalanche.structure.claims import Claims
 from adahat_avalanche.structure.network import SharedNetwork
 from adahat_avalanche.structure.pretrained import pretrained_claims, pretrained_norms
 from adahat_avalanche.structure.refusals import same_values
+from adahat_avalanche.structure.trained_parts import trained_parts
 from adahat_avalanche.tasks.finished import FinishedTask, PreparedTask
 from adahat_avalanche.tasks.method import Method, Tensors, described, rebuilt, require_tensors
 from adahat_avalanche.tasks.sample import BatchSample
@@ -28,10 +29,18 @@ from adahat_avalanche.tasks.working_copy import Savepoint, as_parameters, copied
 
 
 class TaskStore:
-    def __init__(self, network: SharedNetwork, method_state: MethodState, pretrained: list[str]) -> None:
-        self.network, self.method_state, self.pretrained = network, method_state, pretrained
-        self.version = Version(self.usage_of([]))
+    def __init__(
+        self, network: SharedNetwork, method_state: MethodState, pretrained: list[str] | None
+    ) -> None:
+        self.network, self.method_state = network, method_state
+        self.settled_pretrained = pretrained  # None until training begins: weights may yet be loaded.
+        self.version = Version(pretrained_claims(network.plan, pretrained or []).to(network.device))
         self.probe = network.new_zeros(0)  # Of the type and device that the stored tasks have.
+
+    @property
+    def pretrained(self) -> list[str]:
+        settled = self.settled_pretrained
+        return trained_parts(self.network.net, self.network.plan) if settled is None else settled
 
     def usage_of(self, tasks: Iterable[FinishedTask]) -> Claims:
         """The sum of these tasks' claims and the pretrained layers'."""
@@ -59,6 +68,9 @@ class TaskStore:
 
     def open(self) -> None:
         """Begin a transaction, unless one is open."""
+        if self.settled_pretrained is None:
+            self.settled_pretrained = self.pretrained
+            self.version = replace(self.version, usage=self.usage_of([]))
         if self.version.transaction is None:
             self._publish(self.version, copied(self.network.shared()))
 

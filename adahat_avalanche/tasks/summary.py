@@ -28,6 +28,8 @@ class Summary:
     layers: tuple[LayerSummary, ...]
     gates: dict[str, int]
     tasks: int
+    pretrained: tuple[str, ...]
+    """The parts whose weights are kept as they came, where "" is the whole network."""
     shared_bytes: int
     gate_bytes: int
     """Per task: the largest state that a method has stored so far, such as gates and live rows."""
@@ -50,11 +52,13 @@ class Summary:
             rows.append((layer.name, layer.gate or "-", size, f"{layer.in_use:.1%}", note))
         a, b, c, d = (max(len(row[column]) for row in rows) for column in range(4))
         lines = [f"{r[0]:{a}}  {r[1]:{b}}  {r[2]:>{c}}  {r[3]:>{d}}  {r[4]}".rstrip() for r in rows]
+        pretrained = ", ".join(name or "the whole network" for name in self.pretrained) or "nothing"
         return "\n".join(
             [
                 *lines,
                 "",
                 f"Gates: {len(self.gates)}, over {sum(self.gates.values()):,} units. Tasks: {self.tasks}.",
+                f"Pretrained: {pretrained}.",
                 f"Shared weights: {self.shared_bytes:,} bytes.",
                 f"Each task: {self.task_bytes:,} bytes ({self.gate_bytes:,} of its method's state, "
                 f"{self.copied_bytes:,} of copied state, {self.head_bytes:,} of head, "
@@ -68,7 +72,8 @@ class Summary:
 
 def summarize(store: TaskStore) -> Summary:
     network, plan, version = store.network, store.network.plan, store.version
-    tasks, shared, used = list(version.finished.values()), network.shared(), version.usage.masks(plan)
+    tasks, shared = list(version.finished.values()), network.shared()
+    used = store.usage_of(tasks).masks(plan)
     kept = [task.claims(network).rows for task in tasks]
     always_kept = torch.stack(kept).all(0) if kept else torch.zeros(sum(plan.row_counts), dtype=torch.bool)
     layers = tuple(
@@ -85,6 +90,7 @@ def summarize(store: TaskStore) -> Summary:
         layers,
         dict(plan.gates),
         tasks=len(tasks),
+        pretrained=tuple(store.pretrained),
         shared_bytes=_most_bytes([[shared[name] for name in plan.shared]]),
         gate_bytes=_most_bytes(task.state for task in tasks),
         copied_bytes=_most_bytes([network.per_task()]),

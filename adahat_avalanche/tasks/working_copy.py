@@ -65,7 +65,7 @@ def head_for(
     spec = network.plan.head
     if spec is None:
         return {}, None
-    if spec.output == "other" and not network.head_grows:
+    if not network.takes_class_ids:
         classes = None
     # A head of Avalanche's starts narrow and grows, and so does any that the network lets us resize.
     fits_classes = classes is not None and (spec.output == "resizable" or network.head_grows)

@@ -134,6 +134,8 @@ def _own_settings(build: StrategyBuilder) -> Settings:
             inherited = _defaults(base.__init__)
             declared |= {name: value for name, value in inherited.items() if value is not _REQUIRED}
     declared |= _defaults(build)
+    if declared.get("pretrained", False) is None:  # As a setting it is a switch, and off leaves the default.
+        declared["pretrained"] = False
     return {
         name: value
         for name, value in declared.items()
