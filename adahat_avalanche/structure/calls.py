@@ -1,13 +1,14 @@
-"""A network's inputs and outputs, which may be tensors or any nesting of tuples, lists and dictionaries."""
+"""A network's inputs and outputs, which may be tensors in any nesting of containers and batch objects."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 from typing import Any
 
 import torch
 from avalanche.models import MultiTaskModule
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
 
 @dataclass(frozen=True)
@@ -41,23 +42,8 @@ class Call:
 
     @property
     def size(self) -> int:
-        """The number of examples: the first tensor's length, or that of a list of tensors of unequal ones."""
-        first = self.args[0] if self.args else None
-        if isinstance(first, list) and len({tensor.shape[:1] for tensor in tensors_in(first)}) != 1:
-            return len(first)
+        """The first tensor's length, which is usually the number of examples; `layouts.count` is exact."""
         return next((len(tensor) for tensor in tensors_in(self.args, self.kwargs) if tensor.ndim), 1)
-
-    def has_examples(self, count: int) -> bool:
-        """Whether this may be a batch of `count` examples, in any layout."""
-        listed = (
-            len(value) for value in (*self.args, *self.kwargs.values()) if isinstance(value, list | tuple)
-        )
-        return (
-            self.size == count
-            or count in listed
-            or not self.tensors
-            or any(count in t.shape[1:2] for t in self.tensors if t.ndim > 2)
-        )
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Call":
         return Call(map_tensors(function, self.args), map_tensors(function, self.kwargs), self.part)
@@ -65,12 +51,6 @@ class Call:
     def copy(self) -> "Call":
         """A copy that is safe from a network that overwrites its input."""
         return self.map(lambda tensor: tensor.detach().clone())
-
-    def select(self, places: Tensor, size: int) -> "Call":
-        """The examples at `places`, of `size` in all."""
-        args = tuple(_selected(value, places, size) for value in self.args)
-        kwargs = {name: _selected(value, places, size) for name, value in self.kwargs.items()}
-        return Call(args, kwargs, self.part)
 
     def run(self, net: nn.Module, task: int = 0) -> Any:
         """Call `net`, with a task label if its class expects one."""
@@ -91,12 +71,24 @@ def tensors_in(*values: Any) -> Iterator[Tensor]:
             yield from tensors_in(*value)
         elif isinstance(value, Mapping):
             yield from tensors_in(*value.values())
+        elif is_record(value):
+            yield from tensors_in(vars(value))
+
+
+def is_record(value: Any) -> bool:
+    """Whether this is a dataclass or a batch object, whose attributes hold its tensors."""
+    is_data = hasattr(value, "__dict__") and not isinstance(value, Tensor | nn.Module | type)
+    return is_data and (is_dataclass(value) or hasattr(value, "to"))
 
 
 def map_tensors(function: Callable[..., Any], value: Any, *alike: Any) -> Any:
     """`value` with each tensor replaced by `function` of it and of its counterparts in `alike`."""
     if isinstance(value, Tensor):
         return function(value, *alike)
+    if isinstance(value, PackedSequence):  # Its batch sizes must stay on the CPU.
+        data = function(value.data, *(other.data for other in alike))
+        orders = map_tensors(lambda order: order.to(data.device), value[2:])
+        return PackedSequence(data, value.batch_sizes, *orders)
     if isinstance(value, MutableMapping):
         mapped = copy.copy(value)
         for key in value:
@@ -105,12 +97,16 @@ def map_tensors(function: Callable[..., Any], value: Any, *alike: Any) -> Any:
     if isinstance(value, list | tuple):
         parts = [map_tensors(function, *each) for each in zip(value, *alike, strict=True)]
         return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
+    if is_record(value):
+        record = copy.copy(value)
+        vars(record).update(map_tensors(function, vars(value), *map(vars, alike)))
+        return record
     return value
 
 
 def main_output(output: Any) -> Tensor:
     """The logits or predictions among a network's outputs: those named `logits`, or else the first."""
-    named = output.get("logits") if isinstance(output, Mapping) else None
+    named = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
     tensors = list(tensors_in(named, output))
     if not tensors:
         raise ValueError(
@@ -118,12 +114,3 @@ def main_output(output: Any) -> Tensor:
             "or a tuple or dictionary of them."
         )
     return next((tensor for tensor in tensors if tensor.ndim), tensors[0])
-
-
-def _selected(value: Any, places: Tensor, size: int) -> Any:
-    def is_batch(tensor: Tensor) -> bool:
-        return tensor.shape[:1] == (size,)
-
-    if isinstance(value, list | tuple) and len(value) == size and not all(map(is_batch, tensors_in(value))):
-        return [value[place] for place in places.tolist()]  # Examples of unequal size.
-    return map_tensors(lambda tensor: tensor[places.to(tensor.device)] if is_batch(tensor) else tensor, value)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from adahat_avalanche.structure.calls import main_output
 from adahat_avalanche.structure.heads import find_head, kind_of_output, linear_name
+from adahat_avalanche.structure.layouts import find_layout
 from adahat_avalanche.structure.plan import Head, Layer, Plan
 from adahat_avalanche.structure.tracer import Tracer, is_matrix, ungated
 from adahat_avalanche.structure.trial import Trial
@@ -30,8 +31,9 @@ def discover(trial: Trial, chosen_head: str | None, changing_buffers: list[str])
 
     with trial.watching(note_input, lambda name, output: called.append(name)):
         tracer, output = _trace(trial, training=False)
+    layout = find_layout(lambda call: trial.run(trial.state(), example=call), trial.example)
     layers, parameters = tracer.layers, tracer.parameters
-    vocabulary = _vocabulary_layers(layers)
+    vocabulary = _vocabulary_layers(layers, tracer.indexed)
     head_name = find_head(net, called, tracer.last_layers(main_output(output)) - vocabulary, chosen_head)
     of_head = [name for name in parameters if name.startswith(f"{head_name}.")]
 
@@ -56,13 +58,13 @@ def discover(trial: Trial, chosen_head: str | None, changing_buffers: list[str])
         if gate is not None and gate not in read:  # It is named after the head, and not after a part of it.
             gates, gate = {head_name if name == gate else name: n for name, n in gates.items()}, head_name
         width = len(net.get_submodule(linear).weight)
-        head = Head(head_name, gate, width, kind_of_output(trial, head_name, width))
+        head = Head(head_name, gate, width, kind_of_output(trial, head_name, width, layout))
         read.add(gate)
         not_copied = {f"{linear}.weight", f"{linear}.bias"} if linear == head_name else set(of_head)
     not_copied |= {name for layer in shared for name in (layer.weight, layer.bias) if name}
     per_task = (*(name for name in parameters if name not in not_copied), *changing_buffers)
     gates = {name: units for name, units in gates.items() if name in read}
-    return Plan(gates, shared, per_task, head, len(trial.example.args))
+    return Plan(gates, shared, per_task, head, len(trial.example.args), layout)
 
 
 def _trace(trial: Trial, training: bool) -> tuple[Tracer, Any]:
@@ -71,11 +73,11 @@ def _trace(trial: Trial, training: bool) -> tuple[Tracer, Any]:
         return tracer, trial.run(state, training=training, example=example)
 
 
-def _vocabulary_layers(layers: dict[str, Layer]) -> set[str]:
+def _vocabulary_layers(layers: dict[str, Layer], indexed: set[str]) -> set[str]:
     """The embedding tables, and any layer with a row for each word: a language model's output layer."""
     tables = {name for name, layer in layers.items() if layer.is_table}
-    words = max([_LEAST_VOCABULARY - 1, *(layers[name].shape[0] for name in tables)])
-    return tables | {name for name, layer in layers.items() if layer.rows.units == words >= _LEAST_VOCABULARY}
+    words = {layers[name].shape[0] for name in tables & indexed} - set(range(_LEAST_VOCABULARY))
+    return tables | {name for name, layer in layers.items() if layer.rows.units in words}
 
 
 def _with_bias(layer: Layer, parameters: dict[str, Tensor]) -> Layer:

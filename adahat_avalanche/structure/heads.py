@@ -1,4 +1,4 @@
-"""Find a network's head: the linear layer that gives its predictions."""
+"""Find a network's head: the linear layer or convolution that gives its predictions."""
 
 from typing import Any, Literal
 
@@ -7,6 +7,8 @@ from avalanche.models import IncrementalClassifier, MultiHeadClassifier
 from torch import Tensor, nn
 
 from adahat_avalanche.structure.calls import main_output
+from adahat_avalanche.structure.layouts import count
+from adahat_avalanche.structure.plan import Layout
 from adahat_avalanche.structure.trial import Trial
 
 GROWING = (MultiHeadClassifier, IncrementalClassifier)
@@ -14,7 +16,7 @@ GROWING = (MultiHeadClassifier, IncrementalClassifier)
 
 def can_be_head(module: nn.Module | None) -> bool:
     if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d):
-        return set(module.kernel_size) == set(module.stride) == {1} and module.groups == 1
+        return module.groups == 1
     return isinstance(module, (nn.Linear, *GROWING))
 
 
@@ -56,14 +58,17 @@ def find_head(net: nn.Module, called: list[str], last: frozenset[str], chosen: s
 
 
 @torch.no_grad()
-def kind_of_output(trial: Trial, head: str, width: int) -> Literal["resizable", "fixed", "other"]:
+def kind_of_output(
+    trial: Trial, head: str, width: int, layout: Layout
+) -> Literal["resizable", "fixed", "other"]:
     """The `output` of a `Head`, found by giving the head one more class."""
     linear = trial.net.get_submodule(linear_name(trial.net, head))
     grows = isinstance(trial.net.get_submodule(head), GROWING)
     outputs = [trial.run(trial.state(), training=training) for training in (False, True)]
     logits = main_output(outputs[0])
-    squeezed = logits.shape == (width,) and trial.example.size == 1
-    if not grows and (width == 1 or not (logits.shape[1:] == (width,) or squeezed)):
+    size = logits.shape[:1] if layout == "unknown" else (count(trial.example, layout),)
+    squeezed = logits.shape == (width,) and size == (1,)
+    if not grows and (width == 1 or not (logits.shape == (*size, width) or squeezed)):
         return "other"
     if not all(isinstance(output, Tensor) for output in outputs):
         return "fixed"

@@ -41,7 +41,8 @@ def _require_fit(trial: Trial) -> None:
         inputs = ", ".join(f"shape {tuple(x.shape)} and type {x.dtype}" for x in trial.example.tensors)
         raise ValueError(
             f"{type(trial.net).__name__} fails on an input of {inputs}: {error}. Give it a batch like those "
-            "that it will train on."
+            "that it will train on. If a plugin prepares its batches, do that in the strategy's "
+            "`_unpack_minibatch` instead."
         ) from error
 
 

@@ -38,6 +38,7 @@ class Tracer(TorchFunctionMode):
         self.gates: dict[Any, tuple[str, int]] = {}  # what is read: the gate's name and units
         self.uses: Counter[str] = Counter()
         self.hidden: set[str] = set()  # The layers whose output another layer reads.
+        self.indexed: set[str] = set()  # Those that read the inputs, as a table of words does its ids.
         # Each tensor is kept alive beside its origin, so that no other can take its id.
         self._origins = {id(p): (p, _Origin(frozenset([name]))) for name, p in parameters.items()}
         self._origins |= {id(x): (x, _Origin(activation=True)) for x in inputs}
@@ -80,6 +81,8 @@ class Tracer(TorchFunctionMode):
         earlier = frozenset().union(*(origin.last_layers for origin in origins))
         if layers:
             self.hidden |= earlier
+        if not earlier and any(origin.activation for origin in origins):
+            self.indexed.update(layers)
         if layers or any(origin.activation for origin in origins):
             return _Origin(activation=True, last_layers=frozenset(layers) or earlier)
         return _Origin(parameters)

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from adahat_avalanche.structure.calls import Call, map_tensors
+from adahat_avalanche.structure import layouts
+from adahat_avalanche.structure.calls import Call
 from adahat_avalanche.tasks.finished import PreparedTask
 from adahat_avalanche.tasks.store import TaskStore
 from adahat_avalanche.tasks.training import Step
@@ -70,30 +71,19 @@ class Dispatcher(threading.local):
             least_width: The least width of class logits.
             untrained: Whether a task that has not begun gets blank outputs, and not an error.
         """
-        tasks = sorted(map(int, set(labels.tolist())))
-        if len(tasks) == 1:
-            return self._padded(call, tasks[0], least_width, untrained, may_train=True)
-        places = [(labels == task).nonzero().flatten() for task in tasks]
-        parts = [
+        layout = self.store.network.plan.layout
+        if layout != "unknown" and (size := layouts.count(call, layout)) != len(labels):
+            raise ValueError(f"Give one task label, or one for each of {size} examples, not {labels.shape}.")
+        tasks = labels.tolist()
+
+        def run(examples: Call, label: int) -> Any:
             # Batch normalisation cannot train on the one example that a mixed batch may leave a task.
-            self._padded(call.select(place, len(labels)), task, least_width, untrained, len(place) > 1)
-            for task, place in zip(tasks, places, strict=True)
-        ]
-        order = torch.cat(places).argsort()
+            may_train = tasks.count(label) > 1 or len(tasks) == 1
+            return self._padded(examples, label, least_width, untrained, may_train)
 
-        def merged(*tensors: Tensor) -> Tensor:
-            if tensors[0].ndim == 0:  # A loss, which is the mean over its examples.
-                return torch.stack([t * len(p) for t, p in zip(tensors, places, strict=True)]).sum() / len(
-                    order
-                )
-            if any(len(tensor) != len(place) for tensor, place in zip(tensors, places, strict=True)):
-                raise ValueError(
-                    f"This batch mixes tasks {tasks}, and an output of shape {tuple(tensors[0].shape)} has "
-                    "no row for each example. Put the examples first in each output, or leave replay out."
-                )
-            return torch.cat(tensors)[order.to(tensors[0].device)]
-
-        return map_tensors(merged, *parts)
+        return (
+            run(call, int(tasks[0])) if len(set(tasks)) == 1 else layouts.in_groups(call, labels, layout, run)
+        )
 
     def _padded(self, call: Call, label: int, least_width: int, untrained: bool, may_train: bool) -> Any:
         network, version = self.store.network, self.store.version
@@ -101,8 +91,11 @@ class Dispatcher(threading.local):
         resizable = self._gives_logits(call)
         width = max(least_width, version.widest_head, 0 if head is None or network.head_grows else head.width)
         if task is None and untrained:
-            blank = network.new_zeros(call.size, width or network.first_width) if resizable else None
-            return call.run(self.prepared(None).module) if blank is None else blank
+            if resizable and network.plan.layout != "unknown":
+                return network.new_zeros(
+                    layouts.count(call, network.plan.layout), width or network.first_width
+                )
+            return call.run(self.prepared(None).module)
         output = self.run(call, label, may_train=may_train)
         if resizable and task is not None and task.classes is not None and output.shape[1] < width:
             return pad(output, (0, width - output.shape[1]), value=network.mask_value)

@@ -21,7 +21,7 @@ class BatchSample:
         if self.steps % self._stride == 0:
             self.batches.append(batch.copy())
             examples = sum(kept.size for kept in self.batches)
-            size = sum(tensor.nbytes for kept in self.batches for tensor in kept.tensors)
+            size = sum(tensor.numel() * tensor.itemsize for kept in self.batches for tensor in kept.tensors)
             if len(self.batches) > 3 and (examples > _MOST_EXAMPLES or size > _MOST_BYTES):
                 self.batches, self._stride = self.batches[::2], 2 * self._stride
 
