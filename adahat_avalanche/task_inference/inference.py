@@ -1,21 +1,21 @@
 """Take a task's profile, and find the task whose profile an input fits best."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from adahat_avalanche.structure import layouts
 from adahat_avalanche.structure.calls import Call, main_output
-from adahat_avalanche.structure.heads import class_dim
 from adahat_avalanche.task_inference.profile import DOUBT_SPAN, Profile, pooled
-from adahat_avalanche.tasks.finished import PreparedTask
+from adahat_avalanche.task_inference.views import Prepare, common_view
 from adahat_avalanche.tasks.store import TaskStore
 from adahat_avalanche.tasks.version import Version
 
-Prepare = Callable[[int | None], PreparedTask]
+_CONSTANT = 1e-5  # The most spread that a view has if it never varies.
 _BRIEF_SHARE = 0.004  # Of the shared weights' bytes: what a profile may take that nobody has asked for.
 
 
@@ -25,15 +25,20 @@ def take_profile(
 ) -> None:
     """Store the task's profile, from batches of its inputs and, if they have any, their class ids."""
     version, device = store.version, store.network.device
-    for earlier in list(_profiles(version).values())[:1]:  # A fuller density would win every input.
+    if store.network.plan.layout == "unknown":
+        return
+    profiles = _profiles(version)
+    for earlier in list(profiles.values())[:1]:  # A fuller density would win every input.
         brief = bool(earlier.brief)
     views: list[Tensor] = []
     classes, top_logits = [], []
     for call, ids in sample:
         call = call.map(lambda tensor: tensor.to(device))
-        views.append(pooled(_common_view(store, prepare, call), views[0][0] if views else None))
-        top_logits.append(_top_logits(store, prepare, call, label))
-        classes.append(torch.zeros(len(views[-1]), device=device) if ids is None else ids.to(device))
+        views.append(pooled(_view(store, prepare, call, profiles), views[0][0] if views else None))
+        top_logits.append(_top_logits(store, prepare, call, label, size := len(views[-1])))
+        classes.append(
+            torch.zeros(size, device=device) if ids is None or len(ids) != size else ids.to(device)
+        )
     shared = store.network.shared()
     shared_bytes = sum(shared[layer.weight].nbytes for layer in store.network.plan.layers)
     with torch.autocast(device.type, enabled=False):
@@ -51,6 +56,7 @@ def take_profile(
 
 @torch.no_grad()
 def infer_task(store: TaskStore, prepare: Prepare, call: Call) -> Tensor:
+    require_examples(store)
     version = store.version
     profiles = _profiles(version)
     if unknown := [label for label in version.finished if label not in profiles]:
@@ -60,7 +66,7 @@ def infer_task(store: TaskStore, prepare: Prepare, call: Call) -> Tensor:
         )
     if not profiles:
         raise ValueError("This model has learned no task yet, so there is none to infer. Train it first.")
-    view = _common_view(store, prepare, call)
+    view = _view(store, prepare, call, profiles)
     shapes = {profile.mean.shape: profile.mean for profile in profiles.values()}
     views = {shape: pooled(view, like) for shape, like in shapes.items()}
     with torch.autocast(view.device.type, enabled=False):
@@ -70,8 +76,10 @@ def infer_task(store: TaskStore, prepare: Prepare, call: Call) -> Tensor:
     contested = in_reach & (in_reach.sum(0) > 1)
     for score, asked, (label, profile) in zip(scores, contested, profiles.items(), strict=True):
         if asked.any():
-            examples = call.select(asked.nonzero().flatten(), len(asked))
-            score[asked] += profile.doubt(_top_logits(store, prepare, examples, label))
+            places = asked.nonzero().flatten()
+            examples, held = layouts.part_of(call, places, len(asked), store.network.plan.layout)
+            top_logits = _top_logits(store, prepare, examples, label, len(held))
+            score[asked] += profile.doubt(top_logits[torch.searchsorted(held, places)])
     best = scores.masked_fill(~in_reach, math.inf).argmin(0)
     return torch.tensor(list(profiles), device=view.device)[best]
 
@@ -83,35 +91,24 @@ def _profiles(version: Version) -> dict[int, Profile]:
     return {label: Profile(**task.profile) for label, task in tasks.items() if task.profile}
 
 
-def _common_view(store: TaskStore, prepare: Prepare, call: Call) -> Tensor:
-    """The inputs as every task sees them alike, now and later, so that tasks' densities can be compared."""
-    if "" in store.pretrained and store.network.plan.head is not None:
-        return _pretrained_features(prepare(None), store.network.head_names[0].removesuffix(".weight"), call)
-    x = call.tensors[0]
-    if _reads_tokens(store, call):  # They have no density. A constant leaves the choice to the tasks' logits.
-        return x.new_zeros(call.size, 1)
-    if len(x) != call.size:  # A list of examples of unequal size.
-        return torch.cat([pooled(x.mean(0, keepdim=True)) for x in call.tensors[: call.size]])
-    return x
+def require_examples(store: TaskStore) -> None:
+    if store.network.plan.layout == "unknown":
+        raise ValueError(
+            f"Tasks cannot be inferred for {type(store.network.net).__name__}: a task is inferred for each "
+            "example, and its inputs have no row or list entry for each row of its output. Give the data "
+            "task labels, as `task_incremental_benchmark` does, or pass `infer_tasks=False` for one task."
+        )
 
 
-def _pretrained_features(network: PreparedTask, head_name: str, call: Call) -> Tensor:
-    """What the head reads, averaged over positions."""
-    read: list[Tensor] = []
-    head: nn.Module = network.replica.modules[head_name]
-    vars(head)["_forward_pre_hooks"] = {"read": lambda _, args: read.append(args[0])}
-    call.copy().run(network.module)
-    features = read[0].movedim(class_dim(head), -1)
-    return features.reshape(call.size, -1, features.shape[-1]).mean(1)
+def _view(store: TaskStore, prepare: Prepare, call: Call, profiles: dict[int, Profile]) -> Tensor:
+    view = common_view(store, prepare, call)
+    # Up to version 0.3, token ids had a constant view. Their tasks must go on seeing alike.
+    constant = any(p.mean.numel() == 1 and p.spread < _CONSTANT for p in profiles.values())
+    return view.new_zeros(len(view), 1) if constant else view
 
 
-def _top_logits(store: TaskStore, prepare: Prepare, call: Call, label: int) -> Tensor:
+def _top_logits(store: TaskStore, prepare: Prepare, call: Call, label: int, size: int) -> Tensor:
     task = prepare(label)
-    if task.classes is None and not _reads_tokens(store, call):  # A large prediction is no sure one.
-        return torch.zeros(call.size, device=store.network.device)
-    return main_output(call.copy().run(task.module, label)).amax(-1).reshape(call.size, -1).float().mean(1)
-
-
-def _reads_tokens(store: TaskStore, call: Call) -> bool:
-    has_table = any(layer.is_table for layer in store.network.plan.layers)
-    return has_table and not call.tensors[0].is_floating_point()
+    if task.classes is None:  # A large prediction is no sure one.
+        return torch.zeros(size, device=store.network.device)
+    return main_output(call.copy().run(task.module, label)).amax(-1).reshape(size, -1).float().mean(1)
