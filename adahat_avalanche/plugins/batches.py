@@ -2,19 +2,25 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from itertools import islice
 from typing import Any
 
 import torch
+from avalanche.training.templates import SupervisedTemplate
 from torch import Tensor
 
 from adahat_avalanche.data import accelerate, distinct
 from adahat_avalanche.plugins.fast_data import FastDataPlugin
+from adahat_avalanche.plugins.stand_ins import call_of, scores_classes
 from adahat_avalanche.randomness import preserved_randomness, reseed
+from adahat_avalanche.structure import layouts
 from adahat_avalanche.structure.calls import Call
 
 Batch = tuple[Call, Tensor | None]  # The network's arguments, and the targets if they are class ids.
 _UNREADABLE = (AssertionError, AttributeError, IndexError, KeyError, TypeError)
+_NO_WORKERS = {"num_workers": 0, "persistent_workers": False, "prefetch_factor": None}
+_LONGEST_STRIDE = 64  # Skipped batches must be loaded all the same.
 
 
 def sample_batches(
@@ -24,15 +30,19 @@ def sample_batches(
 
     Neither the strategy nor the random generators notice. `options` are those given to `train` or `eval`.
     """
-    if len(dataset) > count:
-        chosen = torch.randperm(len(dataset), generator=torch.Generator().manual_seed(0))[:count]
-        dataset = dataset.subset(chosen.tolist())
-    batches, seen = [], 0
-    with preserved_randomness(), torch.no_grad():
-        reseed(0)
-        for stand_in in _loading(strategy, experience, dataset, options):
-            batches.append((_call_of(stand_in), class_ids(stand_in)))
-            if (seen := seen + batches[-1][0].size) >= count:
+    stride = min(max(1, len(dataset) // count), _LONGEST_STRIDE)
+    # Only a loader that is known to shuffle could put any examples together. Others get all the data.
+    if strategy.is_training and options.get("shuffle", True) and _is_stock(strategy, "make_train_dataloader"):
+        if len(dataset) > count:
+            chosen = torch.randperm(len(dataset), generator=torch.Generator().manual_seed(0))[:count]
+            dataset = dataset.subset(chosen.tolist())
+        stride = 1
+    batches, seen, model = [], 0, strategy.model
+    with _unnoticed():
+        for stand_in in islice(_loading(strategy, experience, dataset, options), 0, None, stride):
+            batches.append((call := call_of(stand_in), class_ids(stand_in)))
+            seen += layouts.count(call, model.store.network.plan.layout) if model.has_gates else call.size
+            if seen >= count:
                 break
     return batches
 
@@ -41,14 +51,29 @@ def classes_of(
     strategy: Any, experience: Any, sample: list[Batch], options: dict[str, Any]
 ) -> list[int] | None:
     """The class ids among an experience's targets, or None if its targets are something else."""
-    if any(ids is None for _, ids in sample):
+    if any(ids is None for _, ids in sample) or not _has_classes(strategy, options):
         return None
-    seen = {label for _, ids in sample if ids is not None for label in ids.tolist()}
+    seen = {label for _, ids in sample if ids is not None for label in ids.tolist() if label >= 0}
     if not seen <= set(classes := declared_classes(experience.dataset)):  # A transform may rewrite them.
-        with preserved_randomness():
+        with _unnoticed():
             batches = map(class_ids, _loading(strategy, experience, experience.dataset.train(), options))
             classes = sorted({label for ids in batches if ids is not None for label in ids.tolist()})
     return [label for label in classes if label >= 0] or None  # A negative one is ignored by the loss.
+
+
+def labels_of(strategy: Any, experience: Any, options: dict[str, Any]) -> list[int]:
+    """An experience's task labels: its data set's, or else those that a subclass finds in its first batch."""
+    labels = labels_in(experience.dataset)
+    if not any(labels) and names_its_labels(strategy):
+        with _unnoticed():
+            for stand_in in islice(_loading(strategy, experience, experience.dataset.train(), options), 1):
+                found = task_labels(stand_in)
+                labels = labels if found is None else found.unique().tolist()
+    return labels
+
+
+def labels_in(dataset: Any) -> list[int]:
+    return distinct(getattr(dataset, "targets_task_labels", []))
 
 
 def declared_classes(dataset: Any) -> list[int]:
@@ -67,7 +92,31 @@ def task_labels(strategy: Any) -> Tensor | None:
     """The current batch's task labels, if it has any."""
     attribute = getattr(strategy.adapted_dataset, "targets_task_labels", None)
     in_batches = attribute is not None and getattr(attribute, "use_in_getitem", True)
-    return _whole_numbers(strategy, "mb_task_id") if in_batches else None
+    return _whole_numbers(strategy, "mb_task_id") if in_batches or names_its_labels(strategy) else None
+
+
+def names_its_labels(strategy: Any) -> bool:
+    """Whether a subclass says where a batch's task labels are. Avalanche takes whatever comes last."""
+    return not _is_stock(strategy, "mb_task_id")
+
+
+def _is_stock(strategy: Any, name: str) -> bool:
+    return getattr(type(strategy), name) is getattr(SupervisedTemplate, name)
+
+
+def _has_classes(strategy: Any, options: dict[str, Any]) -> bool:
+    if (unfinished := strategy.model.store.version.training) is not None:
+        return unfinished.classes is not None
+    with _unnoticed():
+        stand_in = next(_loading(strategy, strategy.experience, strategy.adapted_dataset, options))
+        return (ids := class_ids(stand_in)) is not None and scores_classes(stand_in, ids)
+
+
+@contextmanager
+def _unnoticed() -> Iterator[None]:
+    with preserved_randomness(), torch.no_grad():
+        reseed(0)
+        yield
 
 
 def _whole_numbers(strategy: Any, name: str) -> Tensor | None:
@@ -82,40 +131,10 @@ def _loading(strategy: Any, experience: Any, dataset: Any, options: dict[str, An
     """A copy of the strategy that holds each batch in turn."""
     stand_in = copy.copy(strategy)
     stand_in.experience, stand_in.adapted_dataset = experience, dataset
-    kind, options = type(strategy), options | ({"num_workers": 0} if "num_workers" in options else {})
+    kind, options = type(strategy), options | {k: v for k, v in _NO_WORKERS.items() if k in options}
     (kind.make_train_dataloader if strategy.is_training else kind.make_eval_dataloader)(stand_in, **options)
     is_fast = any(isinstance(plugin, FastDataPlugin) for plugin in strategy.plugins)
     for batch in accelerate(stand_in.dataloader) if is_fast else stand_in.dataloader:
         stand_in.mbatch = batch
         stand_in._unpack_minibatch()
         yield stand_in
-
-
-class _ModelCalled(BaseException):
-    """Stops the strategy's `forward` as it calls the model."""
-
-
-def _call_of(stand_in: Any) -> Call:
-    def stop(*args: Any, task_labels: Any = None, **kwargs: Any) -> None:
-        raise _ModelCalled(args, kwargs)
-
-    model = stand_in.model
-    stand_in.model = copy.copy(model)
-    stand_in.model.forward = stand_in.model.forward_single_task = stop
-    try:
-        stand_in.forward()
-    except _ModelCalled as called:
-        args, kwargs = called.args
-    else:
-        raise ValueError(
-            f"{type(stand_in).__name__}.forward never calls `self.model`, so its layers cannot be gated. "
-            "Move those steps into the network's own `forward`."
-        )
-    finally:
-        stand_in.model = model
-    with suppress(*_UNREADABLE):
-        if len(args) > 1 and (
-            args[-1] is None or isinstance(args[-1], int | str) or args[-1] is stand_in.mb_task_id
-        ):
-            return Call(args[:-1], kwargs)
-    return Call(args, kwargs)

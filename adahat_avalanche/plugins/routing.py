@@ -1,14 +1,16 @@
 """Which task a call of the model means, within a strategy's loop."""
 
-from collections.abc import Callable
-from functools import lru_cache
+import math
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from adahat_avalanche.model import NO_LABEL, GatedModel
-from adahat_avalanche.plugins import batches, streams
+from adahat_avalanche.plugins import batches
+from adahat_avalanche.plugins.stand_ins import scores_classes
+from adahat_avalanche.structure import layouts
 from adahat_avalanche.structure.calls import Call, main_output, map_tensors
 
 _OTHER_CLASSES = 0.02  # The chance that evaluation leaves to the classes outside an inferred task.
@@ -21,24 +23,39 @@ class TaskRouter:
         self.label = label
 
     def __call__(self, model: GatedModel, call: Call, labels: Any) -> Any:
-        return model.answer(call, self.labels(model, call) if labels is NO_LABEL else labels)
+        return model.answer(
+            call, _for_call(torch.tensor([self.label]) if labels is NO_LABEL else labels, call, model)
+        )
 
-    def labels(self, model: GatedModel, call: Call) -> Tensor:
-        return torch.full((call.size,), self.label)
 
-
-class TrainingRouter(TaskRouter):
+class TrainingRouter:
     """Within an epoch: it is one of the current batch, which may hold replayed examples of other tasks."""
 
     def __init__(self, label: int, strategy: Any) -> None:
-        super().__init__(label)
-        self._strategy = strategy
+        self.label, self._strategy = label, strategy
 
-    def labels(self, model: GatedModel, call: Call) -> Tensor:
-        labels = batches.task_labels(self._strategy)
-        if labels is None and (ids := batches.class_ids(self._strategy)) is not None:
-            labels = _by_class(model, self.label, ids)
-        return super().labels(model, call) if labels is None else _for_call(labels, call)
+    def __call__(self, model: GatedModel, call: Call, labels: Any) -> Any:
+        of_batch = batches.task_labels(self._strategy)
+        if of_batch is not None and not self._are_task_labels(set(of_batch.tolist()), model):
+            passed_on = isinstance(labels, Tensor) and torch.equal(labels.to(of_batch), of_batch)
+            of_batch, labels = None, NO_LABEL if passed_on else labels
+        if labels is NO_LABEL:
+            labels = self._without_labels(model) if of_batch is None else of_batch
+        return model.answer(call, _for_call(labels, call, model))
+
+    def _are_task_labels(self, labels: set[int], model: GatedModel) -> bool:
+        """A collation may put something else last, and a subclass may give every batch the label 0."""
+        if not labels <= model.store.version.labels:
+            return False
+        return self.label in labels or not model.infers_tasks or labels <= self._in_data
+
+    @cached_property
+    def _in_data(self) -> set[int]:
+        return set(batches.labels_in(self._strategy.adapted_dataset))
+
+    def _without_labels(self, model: GatedModel) -> Tensor:
+        ids = batches.class_ids(self._strategy)
+        return torch.tensor([self.label]) if ids is None else _by_class(model, self.label, ids)
 
 
 class EvaluationRouter:
@@ -46,37 +63,55 @@ class EvaluationRouter:
 
     def __init__(self, strategy: Any) -> None:
         self._strategy = strategy
-        self._declared: Callable[[int], list[int]] = lru_cache(1)(
-            lambda _: batches.declared_classes(strategy.adapted_dataset)
-        )
+        self._data: Any = None  # The data set that is being evaluated, with its task labels and last class.
+        self._in_data: list[int] = []
+        self._last_class: list[int] = []
+        self._inferred: tuple[Any, Any] = None, None  # The latest batch, and its examples' tasks.
 
     def __call__(self, model: GatedModel, call: Call, labels: Any) -> Any:
         if labels is not NO_LABEL and getattr(labels, "ndim", 0) == 0:  # Someone has named a task.
             return model.answer(call, labels)
-        if model.infers_tasks:
-            labels = (
-                model.infer_task(Call(call.args, call.kwargs))
-                if model.known_train_tasks_labels
-                else torch.zeros(call.size)
-            )
-        elif labels is NO_LABEL:
-            labels = batches.task_labels(self._strategy)
-            if labels is None:
-                labels = torch.tensor(streams.labels_in(self._strategy.experience.dataset)[:1] or [0])
-            labels = _for_call(labels, call)
-        output = model.answer(call, labels, self._width(), untrained=True)
+        if (data := self._strategy.adapted_dataset) is not self._data:
+            self._data, self._in_data = data, batches.labels_in(data)
+            self._last_class = batches.declared_classes(data)[-1:]
+        labels = self._infer(model, call) if model.infers_tasks else self._given(labels)
+        output = model.answer(call, _for_call(labels, call, model), self._width(model), untrained=True)
         return _with_other_classes(output, model.store.network.mask_value) if model.infers_tasks else output
 
-    def _width(self) -> int:
+    def _infer(self, model: GatedModel, call: Call) -> Tensor:
+        if not model.known_train_tasks_labels:
+            return torch.zeros(1)
+        batch = self._strategy.mbatch
+        if call.part is None or self._inferred[0] is not batch:  # A part may be called on features.
+            self._inferred = batch, model.infer_task(Call(call.args, call.kwargs))
+        return self._inferred[1]
+
+    def _given(self, labels: Any) -> Tensor:
+        of_batch = batches.task_labels(self._strategy)
+        if labels is not NO_LABEL and labels is not of_batch:
+            return labels
+        if of_batch is not None and (len(self._in_data) > 1 or batches.names_its_labels(self._strategy)):
+            return of_batch
+        return torch.tensor(self._in_data[:1] or [0])
+
+    def _width(self, model: GatedModel) -> int:
         """The least that class logits must have, for the loss to find every target among them."""
-        if (ids := batches.class_ids(self._strategy)) is None:
+        ids, head = batches.class_ids(self._strategy), model.store.network.plan.head
+        if ids is None or head is None:
             return 0
-        return 1 + max([int(ids.max()), *self._declared(id(self._strategy.adapted_dataset))[-1:]])
+        width = 1 + max([int(ids.max()), *self._last_class])
+        tasks = map(model.store.version.task, model.known_train_tasks_labels)
+        has_classes = width <= head.width or any(task and task.classes is not None for task in tasks)
+        return width if has_classes or scores_classes(self._strategy, ids) else 0
 
 
-def _for_call(labels: Tensor, call: Call) -> Tensor:
-    """A metric may call the model on the batch's first example alone."""
-    return labels if call.has_examples(len(labels)) else labels[:1].expand(call.size)
+def _for_call(labels: Any, call: Call, model: GatedModel) -> Any:
+    """A script may call the model on a batch's first examples, or on several views of it, end to end."""
+    layout = model.store.network.plan.layout
+    if not isinstance(labels, Tensor) or labels.ndim != 1 or layout == "unknown":
+        return labels
+    size = layouts.count(call, layout)
+    return labels if len(labels) == size else labels.repeat(math.ceil(size / len(labels)))[:size]
 
 
 def _by_class(model: GatedModel, label: int, ids: Tensor) -> Tensor:

@@ -2,19 +2,24 @@
 
 import copy
 import hashlib
-from collections.abc import Sized
+from collections.abc import Callable, Iterator, Mapping, Sized
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
+import torch
 from avalanche.benchmarks.scenarios.online import OnlineCLExperience
-from avalanche.benchmarks.utils.flat_data import ConstantSequence
+from avalanche.benchmarks.utils.flat_data import ConstantSequence, FlatData
+from torch import Tensor
 
-from adahat_avalanche.data import distinct
 from adahat_avalanche.model import GatedModel
+from adahat_avalanche.plugins.batches import labels_in
 from adahat_avalanche.randomness import preserved_randomness, reseed
-from adahat_avalanche.structure.calls import tensors_in
+from adahat_avalanche.structure.calls import is_record
+from adahat_avalanche.task_inference.inference import require_examples
 
+LabelsOf = Callable[[Any], list[int]]  # From an experience to its task labels.
 _HASHED_EXAMPLES = 8
 _EITHER = (
     "Pass `infer_tasks=True` to make each experience a new task, or `infer_tasks=False` to take the labels "
@@ -50,42 +55,31 @@ class Piece:
         return cls(whole, known or _fingerprint(whole.dataset.train()), number, count)
 
 
-def labels_in(dataset: Any) -> list[int]:
-    return distinct(getattr(dataset, "targets_task_labels", []))
-
-
-def task_of(experience: Any, piece: Piece, model: GatedModel) -> tuple[int, bool]:
+def task_of(experience: Any, piece: Piece, model: GatedModel, labels_of: LabelsOf) -> tuple[int, bool]:
     """The label of the task that an experience trains, and whether tasks are to be inferred from now on."""
-    labels, data = labels_in(experience.dataset), piece.fingerprint
+    labels, data = labels_of(experience), piece.fingerprint
     version = model.store.version
-    tasks: dict[int, Any] = {
-        **version.finished,
-        **({version.training.label: version.training} if version.training else {}),
-    }
+    tasks: dict[int, Any] = {label: version.task(label) for label in version.labels}
     sees_boundaries = not isinstance(experience, OnlineCLExperience) or experience.access_task_boundaries
-    if model.infers_tasks is None and labels in ([], [0]):
-        of_stream = (
-            _labels_in_stream(piece.whole) if sees_boundaries or hasattr(experience, "task_labels") else []
-        )
-        infers = _must_infer(labels, of_stream, tasks, data, sees_boundaries)
-    else:
-        infers = bool(model.infers_tasks)
-    if not infers:
+    infers = bool(model.infers_tasks)
+    if model.infers_tasks is None and not any(labels) and not (piece.number > 1 and model.active_task == 0):
+        infers = _must_infer(labels, _labels_in_stream(piece.whole, labels_of), tasks, data, sees_boundaries)
+    if infers:
+        require_examples(model.store)
+    if not infers or not sees_boundaries:
+        if infers and not any(labels) and not any(map(any, _labels_in_stream(piece.whole, labels_of))):
+            raise _no_boundaries()
         if len(labels) > 1:
             raise ValueError(
                 f"This experience mixes tasks {labels}, and one task is learned at a time. Give each task an "
                 "experience of its own, or pass `infer_tasks=True` to learn this one as a single task."
             )
-        return (labels or [0])[0], False
-    if not sees_boundaries:
-        raise _no_boundaries()
+        return (labels or [0])[0], infers
     if (continued := getattr(experience, "continues_task", None)) is not None:
         return continued, True
     for label, task in tasks.items():
         # A task that an earlier release left unfinished has no fingerprint.
-        if task is not None and (
-            task.fingerprint == data or (label == model.active_task and not task.fingerprint)
-        ):
+        if task.fingerprint == data or (label == model.active_task and not task.fingerprint):
             return label, True
     return max(tasks, default=-1) + 1, True
 
@@ -114,11 +108,14 @@ def _must_infer(
     return False
 
 
-def _labels_in_stream(experience: Any) -> list[list[int]]:
+def _labels_in_stream(experience: Any, labels_of: LabelsOf) -> list[list[int]]:
     """Those of each experience in its stream, up to the first real label, if the stream can be read ahead."""
-    stream, found = experience.origin_stream, []
-    for other in stream if isinstance(stream, Sized) else []:  # type: ignore[attr-defined]
-        found.append(labels_in(other.dataset))
+    stream: Any = copy.copy(getattr(experience, "_origin_stream", None))
+    found = []
+    if getattr(stream, "slice_ids", None) is not None:  # A slice says less than the stream that it is from.
+        stream.slice_ids = None
+    for other in stream if isinstance(getattr(stream, "exps_iter", stream), Sized) else []:
+        found.append(labels_of(other))
         if any(found[-1]):
             break
     return found
@@ -142,15 +139,18 @@ def _fingerprint(dataset: Any) -> str:
     return digest.hexdigest()[:16]
 
 
-def _leaves(example: Any) -> list[bytes]:
-    values = example.values() if hasattr(example, "values") and hasattr(example, "keys") else example
-    plain = [
-        repr(value).encode() for value in values if isinstance(value, int | float | str | list | np.generic)
-    ]
-    arrays = [value.tobytes() for value in values if isinstance(value, np.ndarray)]
-    return (
-        plain + arrays + [tensor.detach().cpu().double().numpy().tobytes() for tensor in tensors_in(example)]
-    )
+def _leaves(value: Any) -> Iterator[bytes]:
+    if isinstance(value, Tensor):
+        yield value.detach().cpu().to_dense().contiguous().flatten().view(torch.uint8).numpy().tobytes()
+    elif hasattr(value, "tobytes"):  # An array or an image.
+        yield value.tobytes()
+    elif isinstance(value, int | float | str | bytes | PurePath):
+        yield repr(value).encode()
+    elif isinstance(value, list | tuple | Mapping):
+        for part in value.values() if isinstance(value, Mapping) else value:
+            yield from _leaves(part)
+    elif is_record(value):
+        yield from _leaves(vars(value))
 
 
 def with_task_label(experience: Any, label: int) -> Any:
@@ -158,7 +158,10 @@ def with_task_label(experience: Any, label: int) -> Any:
     if labels_in(experience.dataset) in ([], [label]):
         return experience
     labelled = copy.copy(experience)
-    labels = ConstantSequence(label, len(experience.dataset))
+    # A replay buffer cannot join a bare `ConstantSequence` to other labels.
+    labels = FlatData([ConstantSequence(label, len(experience.dataset))])
     labelled._dataset = experience.dataset.update_data_attribute("targets_task_labels", labels)
+    if "targets_task_labels" in vars(labelled.dataset):  # Avalanche leaves this attribute as it was.
+        labelled.dataset.targets_task_labels = labelled.dataset._data_attributes["targets_task_labels"]
     labelled.as_given = experience
     return labelled
