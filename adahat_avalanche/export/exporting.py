@@ -25,17 +25,25 @@ def export_task(store: TaskStore, task: int, example: Any) -> nn.Module:
     Only the type of `example`, and its shape beyond the batch, matter.
     """
     if not isinstance(example, Tensor) or example.ndim == 0 or example.numel() == 0:
-        raise ValueError("example_input must be a tensor that holds a batch of at least one input.")
-    name = type(store.network.net).__name__
+        raise ValueError(
+            "example_input must be a tensor that holds a batch of at least one input. If the network takes "
+            f"anything else, use `for_task({task})`."
+        )
+    if store.network.plan.layout == "second":
+        raise UnsupportedNetworkError(
+            f"An export takes its examples along dimension 0, unlike this network. Use `for_task({task})`."
+        )
+    name, head = type(store.network.net).__name__, store.network.plan.head
     with preserved_randomness(), torch.no_grad(), torch.autocast("cpu", enabled=False):
         # The checks try sizes that the network may reject, which on a GPU can end the process.
         reference, traced = (store.prepare(task).standalone().cpu() for _ in range(2))
 
         def expected(x: Tensor) -> Tensor:
-            return torch.atleast_2d(Call((x,)).run(reference, task))
+            output = Call((x,)).run(reference, task)
+            return torch.atleast_2d(output) if head and head.output == "resizable" else output
 
         x = sample(example, (_TRACED_BATCH, *example.shape[1:]))
-        _require_fit(name, expected, x)
+        _require_fit(name, task, expected, x)
         try:
             graph, bounds = trace(traced, task, store.network.head_names, x.clone())
         except Exception as error:
@@ -60,11 +68,16 @@ def export_task(store: TaskStore, task: int, example: Any) -> nn.Module:
     return module.to(store.network.device).eval()
 
 
-def _require_fit(name: str, run: Callable[[Tensor], Tensor], x: Tensor) -> None:
+def _require_fit(name: str, task: int, run: Callable[[Tensor], Any], x: Tensor) -> None:
     try:
-        run(x.clone())
+        output = run(x.clone())
     except Exception as error:
         raise ValueError(
             f"{name} fails on inputs of shape {tuple(x.shape[1:])} and type {x.dtype}: {error}. Give an "
-            "`example_input` like the batches that it trained on."
+            f"`example_input` like the batches that it trained on. If it takes more, use `for_task({task})`."
         ) from error
+    if not isinstance(output, Tensor):
+        raise UnsupportedNetworkError(
+            f"{name} cannot be exported, because it returns a {type(output).__name__} and an export returns "
+            f"one tensor. Use `for_task({task})`."
+        )
