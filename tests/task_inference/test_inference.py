@@ -202,7 +202,7 @@ def test_a_training_set_that_cannot_be_evaluated_stops_only_a_strategy_that_infe
         inferring().train(experience)
 
 
-def test_token_ids_are_told_apart_by_the_tasks_logits():
+def test_token_ids_are_told_apart_by_the_words_that_they_hold():
     y = torch.arange(96) % 2
     tasks = [(torch.randint(5, (96, 6)) + 5 * y[:, None] + 10 * task, y) for task in range(2)]
     strategy = inferring(net=nn.Sequential(nn.EmbeddingBag(20, 64), nn.ReLU(), nn.Linear(64, 2)))
