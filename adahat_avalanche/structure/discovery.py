@@ -34,7 +34,10 @@ def discover(trial: Trial, chosen_head: str | None, changing_buffers: list[str])
     layout = find_layout(lambda call: trial.run(trial.state(), example=call), trial.example)
     layers, parameters = tracer.layers, tracer.parameters
     vocabulary = _vocabulary_layers(layers, tracer.indexed)
-    head_name = find_head(net, called, tracer.last_layers(main_output(output)) - vocabulary, chosen_head)
+    last = tracer.last_layers(main_output(output))
+    # An encoder's output is a sum over its residual blocks, and the last of those is no head.
+    is_residual = len(last) > 1 and last & tracer.hidden and chosen_head is None
+    head_name = None if is_residual else find_head(net, called, last - vocabulary, chosen_head)
     of_head = [name for name in parameters if name.startswith(f"{head_name}.")]
 
     # Other output layers, and those that only training uses, are as much a task's own as its head.

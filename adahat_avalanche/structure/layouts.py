@@ -42,7 +42,8 @@ def count(call: Call, layout: Layout) -> int:
 
 def inputs_of(value: Any, layout: Layout) -> Iterator[Tensor | PackedSequence | list[Any]]:
     """The values in a nesting that may have an entry for each example."""
-    if isinstance(value, PackedSequence) or (isinstance(value, list) and layout == "listed"):
+    is_texts = isinstance(value, tuple) and set(map(type, value)) == {str}  # As `default_collate` gives them.
+    if isinstance(value, PackedSequence) or (layout == "listed" and (isinstance(value, list) or is_texts)):
         yield value
     elif isinstance(value, Tensor):
         yield from [value] if value.ndim and layout != "listed" else []

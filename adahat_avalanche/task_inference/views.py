@@ -44,7 +44,7 @@ def _first_input(store: TaskStore, call: Call) -> Any:
     layout = store.network.plan.layout
     names = inspect.signature(type(store.network.net).forward).parameters
     inputs = list(layouts.inputs_of((call.args, tuple(map(call.kwargs.get, names)), call.kwargs), layout))
-    first = next((value for value in inputs if getattr(value, "ndim", 2) > 1), inputs[0])
+    first = next((value for value in inputs if getattr(value, "ndim", 2) > 1), inputs[0] if inputs else [])
     if isinstance(first, PackedSequence):
         return unpack_sequence(first)
     if isinstance(first, Tensor):

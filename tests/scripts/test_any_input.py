@@ -68,6 +68,10 @@ def packing(self, x, lengths):
     return self.head(self.rnn(packed)[1][0])
 
 
+def spelling(self, texts):
+    return self.head(torch.stack([self.words(torch.tensor(list(text.encode()))).mean(0) for text in texts]))
+
+
 def eight_at_a_time(self, x):
     return self.head(self.body(x.view(8, 8)))
 
@@ -126,6 +130,11 @@ SCRIPTS = {
         bags,
         collate=collating(lambda x: pack_sequence(x, enforce_sorted=False)),
     ),
+    "text": Script(
+        network(spelling),
+        lambda task: [("".join(map(chr, ids.tolist())), y) for ids, y in sentences(task)],
+        UNPACK,
+    ),
     "a fixed batch size": Script(
         network(eight_at_a_time), lambda task: pairs(*points(task)), settings={"eval_mb_size": 8}
     ),
@@ -139,7 +148,7 @@ def test_with_task_labels(name, tmp_path):
     check_beside_naive(SCRIPTS[name], HAT, True, tmp_path / "saved")
 
 
-@pytest.mark.parametrize("name", [name for name in SCRIPTS if name != "graphs"])
+@pytest.mark.parametrize("name", [name for name in SCRIPTS if name not in ("graphs", "text")])
 def test_without_task_labels(name, tmp_path):
     check_beside_naive(SCRIPTS[name], RationedHAT, False, tmp_path / "saved")
 
@@ -158,6 +167,15 @@ def test_each_example_of_a_mixed_batch_gets_its_own_tasks_answer(name, others):
     alone = [model(*args, **kwargs, task_labels=task) for task in range(2)]
     expected = torch.where(labels[:, None] == 1, alone[1], alone[0])
     torch.testing.assert_close(model(*args, **kwargs, task_labels=labels), expected)
+
+
+def test_text_that_the_network_tokenises_is_told_apart_by_the_tasks_logits():
+    script = SCRIPTS["text"]
+    strategy = script.strategy(RationedHAT, expected_tasks=2)
+    strategy.train(script.benchmark(False).train_stream)
+    for task in range(2):
+        texts = tuple(text for text, _ in script.examples(task))
+        assert (strategy.model.infer_task(texts) == task).float().mean() > 0.8
 
 
 def test_tasks_are_not_inferred_where_examples_cannot_be_told_apart():

@@ -144,3 +144,15 @@ def test_neither_padding_nor_labels_change_an_examples_inferred_task():
         batch["input_ids"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, 15 - 10 * task)
         batch["labels"] = 1 - batch["labels"]
         assert strategy.model.infer_task(**batch).tolist() == [task] * 16
+
+
+def test_an_encoder_without_a_head_keeps_all_its_pretrained_layers():
+    overrides = {
+        "forward": lambda s: s.model(s.mb_x).pooler_output,
+        "criterion": lambda s: s.mb_output[:, 0].mul(2 * s.mb_y - 1).mean(),
+    }
+    script = Script(lambda: dinov2().dinov2, pictures, overrides, lr=0)
+    strategy, x = script.strategy(RationedHAT, pretrained=True, train_epochs=1), torch.randn(2, 3, 8, 8)
+    before = strategy.model.net.eval()(x).pooler_output
+    strategy.train(script.benchmark(True).train_stream[0])
+    torch.testing.assert_close(strategy.model(x, 0).pooler_output, before)
