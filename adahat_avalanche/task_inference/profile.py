@@ -27,7 +27,7 @@ def pooled(x: Tensor, like: Tensor | None = None) -> Tensor:
 
 def _axes(centred: Tensor) -> tuple[Tensor, Tensor]:
     """The variances and directions of the principal axes, the longest last."""
-    if len(centred) < centred.shape[1]:  # There are only as many axes as examples, and this finds no more.
+    if 2 * len(centred) < centred.shape[1]:  # Few examples span few axes, and this finds only those.
         _, lengths, rows = torch.linalg.svd(centred.cpu().double(), full_matrices=False)
         return (lengths.square() / len(centred)).flip(0).to(centred), rows.flip(0).T.to(centred)
     covariance = (centred.T @ centred / len(centred)).cpu().double()  # Dead features defeat fp32's solver.
