@@ -113,10 +113,6 @@ class GatedModel(MultiTaskModule):
             raise ValueError(f"Task labels are whole numbers, not {task_labels}.")
         if labels.ndim == 0:
             return self.dispatcher.run(call, int(labels))
-        if not call.has_examples(len(labels)):
-            raise ValueError(
-                f"Give one task label, or one for each of {call.size} examples, not {labels.shape}."
-            )
         return self.dispatcher.run_mixed(call, labels, least_width, untrained)
 
     def forward_single_task(self, x: Any, task_label: int) -> Any:

@@ -56,7 +56,8 @@ class TaskPlugin(SupervisedPlugin):
         self.place_gates(strategy, experience, kwargs)
         model.store.open()
         piece = streams.Piece.of(experience, self._piece)
-        self._label, infers = streams.task_of(experience, piece, model)
+        labels_of = partial(batches.labels_of, strategy, options=kwargs)
+        self._label, infers = streams.task_of(experience, piece, model, labels_of)
         if infers:
             self._require_evaluable(strategy, piece.whole, kwargs)
             model.infers_tasks, strategy.experience = True, streams.with_task_label(experience, self._label)

@@ -8,6 +8,10 @@ from typing import Any, Literal
 
 from torch import Tensor
 
+Layout = Literal["first", "second", "listed", "whole", "unknown"]
+"""Where the inputs keep a batch's examples: along their first or second dimension, or in lists. "whole" is
+"first" for a network that cannot run on part of a batch."""
+
 
 @dataclass(frozen=True)
 class Axis:
@@ -95,6 +99,7 @@ class Plan:
     per_task: tuple[str, ...]  # The parameters and buffers that each task has a copy of.
     head: Head | None  # None for a language model, and where the last layer is not linear.
     positional_inputs: int = field(default=1, compare=False)  # One more argument is a task label.
+    layout: Layout = field(default="first", compare=False)
 
     @property
     def head_name(self) -> str | None:

@@ -82,6 +82,6 @@ def head_for(
 
 def _drawn(network: SharedNetwork, width: int) -> dict[str, Tensor]:
     like = network.head()[network.head_names[0]]
-    fresh = nn.Linear(like.shape[1], width).requires_grad_(False)
+    fresh = nn.Linear(like[0].numel(), width).requires_grad_(False)
     tensors = fresh.weight.view(width, *like.shape[1:]).to(like), fresh.bias.to(like)
     return dict(zip(network.head_names, tensors, strict=True))
