@@ -17,16 +17,17 @@ import warnings
 from collections.abc import Callable
 
 import torch
-from adahat_avalanche.gating.substitution import call
+from avalanche.benchmarks import tensors_benchmark
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from zoo import ZOO
 
-from adahat_avalanche import GatedModel
+from adahat_avalanche import HAT, GatedModel
 from adahat_avalanche.experiments.benchmarks import first_tasks
 from adahat_avalanche.experiments.catalog import HAT_FAMILY
 from adahat_avalanche.experiments.running.jobs import Job, find_benchmark, find_method
 from adahat_avalanche.experiments.running.training import Learner, repeatable
+from adahat_avalanche.structure.calls import Call
 
 CHANGED_SETTINGS = {"permuted-mnist": {}, "split-cifar100": {"epochs": 1}}
 COLUMNS = ["Parameters", "Of the ungated network", "Bytes", "Largest logit difference", "Time to export (s)"]
@@ -74,29 +75,28 @@ def trained_tasks(name: str, strategy: str, tasks: int) -> None:
         row(name, task, *measure(learner.strategy.model.eval(), task, x, benchmark.network())[1])
 
 
+@torch.no_grad()
 def fastest(run: Callable[[], object]) -> float:
     return min(timeit.repeat(run, number=1, repeat=10))
 
 
-@torch.no_grad()
 def zoo_network(name: str) -> None:
     torch.manual_seed(0)
     net, x = ZOO[name].build(), ZOO[name].inputs(torch.randn(32, 1, 8, 8))
     ungated = copy.deepcopy(net).eval()
-    model = GatedModel(net, example_input=x[:4])
-    model.begin_task(0, range(1, 10))  # Class 0 is masked.
-    for module in net.modules():
-        if isinstance(module, nn.modules.batchnorm._BatchNorm):
-            module.momentum = 1.0
-    model.train()(x, 0)  # Without real running statistics, a deep network's signal dies out.
-    model.finish_task(x[:8])
+    data = [(x, 1 + torch.arange(32) % 9)]  # Class 0 is masked.
+    strategy = HAT(
+        model=net, optimizer=torch.optim.SGD(net.parameters(), 0), train_mb_size=32, evaluator=None
+    )
+    strategy.train(tensors_benchmark(data, data, task_labels=[0]).train_stream)
+    model = strategy.model
     export, cells = measure(model.eval(), 0, x, ungated)
 
     file = io.BytesIO()
     torch.export.save(torch.export.export(export, (x,), dynamic_shapes=({0: torch.export.Dim.AUTO},)), file)
     file.seek(0)
     torch.testing.assert_close(torch.export.load(file).module()(x[:1]), export(x[:1]))
-    ratio = fastest(lambda: export(x)) / fastest(lambda: call(ungated, x, 0))
+    ratio = fastest(lambda: export(x)) / fastest(lambda: Call((x,)).run(ungated))
     row(name, *cells, f"{ratio:.2f}")
 
 

@@ -21,6 +21,9 @@ from sklearn.model_selection import train_test_split
 from zoo import ZOO, Network
 
 from adahat_avalanche import HAT
+from adahat_avalanche.structure.calls import Call
+from adahat_avalanche.tasks.method import Progress
+from adahat_avalanche.tasks.training import Step
 
 BATCH_SIZE = 32
 
@@ -39,8 +42,8 @@ class SoftAccuracy(SupervisedPlugin):
     @torch.no_grad()
     def after_training_epoch(self, strategy: Any, **kwargs: Any) -> None:
         if strategy.clock.train_exp_epochs == strategy.train_epochs - 1:
-            strategy.model.net.eval()  # The model itself stays in training mode, where its gates are soft.
-            self.value = accuracy(strategy.model(self.x, 0), self.y)
+            task, last_step = strategy.model.eval().store.version.training, Step(Progress(1, 1, 1, 1))
+            self.value = accuracy(task.run(Call((self.x,)), last_step), self.y)
 
 
 def measure(network: Network, epochs: int) -> list[float]:

@@ -18,7 +18,6 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from adahat_avalanche.gating import ration, task_store
 from torch import nn
 from torchvision.models.resnet import BasicBlock, ResNet
 
@@ -26,7 +25,7 @@ from adahat_avalanche import Benchmark, Result, backward_transfer
 from adahat_avalanche.experiments.benchmarks import PERMUTED_MNIST, SPLIT_CIFAR100
 from adahat_avalanche.experiments.running.jobs import Job, find_method
 from adahat_avalanche.experiments.running.runs import execute, remove_checkpoints
-from adahat_avalanche.plugins import update_scaling
+from adahat_avalanche.methods import rationed_attention
 
 RESULTS = Path(__file__).parent / "results" / "rationing"
 SEEDS = range(3)
@@ -98,10 +97,10 @@ def rivals() -> None:
 
 
 def without_each_part() -> Iterator[tuple[str, AbstractContextManager[Any]]]:
-    yield "whole-layers", patch.object(ration, "pairwise", lambda gates: ())
-    yield "fresh-weights", patch.object(task_store, "redraw", lambda *_: None)
-    yield "longer-steps", patch.object(update_scaling, "_HIGHEST_LR", 0)
-    yield "gains-and-shifts", patch.object(update_scaling, "_TUNING_BOOST", 0.0)
+    yield "whole-layers", patch.object(rationed_attention, "pairwise", lambda gates: ())
+    yield "fresh-weights", patch.object(rationed_attention, "redraw", lambda *_: None)
+    yield "longer-steps", patch.object(rationed_attention, "_HIGHEST_LR", 0)
+    yield "gains-and-shifts", patch.object(rationed_attention, "_GAIN_STEP", 0.0)
 
 
 def ablation() -> None:

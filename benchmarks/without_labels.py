@@ -10,7 +10,6 @@ from time import process_time
 from typing import Any
 
 import torch
-from adahat_avalanche.plugins.task_labels import sample_batches
 from cropped_resnet import CROPPED_CIFAR100
 
 from adahat_avalanche import Benchmark, GatedModel, batches
@@ -25,6 +24,12 @@ GRIDS = {
     "replay": ("mem_size", [200]),
 }
 SHORT_CIFAR = {"scenario": "class", "epochs": 1, "precision": "bf16"}
+
+
+def sample_of(experience: Any) -> Any:
+    """As many examples as a strategy takes for a task's statistics."""
+    chosen = torch.randperm(len(experience.dataset), generator=torch.Generator().manual_seed(0))[:1024]
+    return batches(experience.dataset.eval().subset(chosen.tolist()), 500)
 
 
 class Trained:
@@ -44,7 +49,7 @@ class Trained:
     def timings(self) -> list[str]:
         x, *_ = next(iter(batches(self.test[0].dataset.eval(), 500)))
         calls = [
-            lambda: self.model.profile_task(0, sample_batches(self.train[0].dataset, 1024, 500)),
+            lambda: self.model.profile_task(0, sample_of(self.train[0])),
             lambda: self.model.infer_task(x),
             lambda: self.model(x, 0),
         ]
@@ -102,7 +107,7 @@ def ageing() -> None:
         run = Trained(benchmark, "adahat", tasks=5, **settings)
         row(f"{benchmark.name}, as stored", [run.scores()])
         for task, experience in enumerate(run.train):
-            run.model.profile_task(task, sample_batches(experience.dataset, 1024, 500))
+            run.model.profile_task(task, sample_of(experience))
         row(f"{benchmark.name}, taken anew", [run.scores()])
 
 

@@ -25,7 +25,7 @@ from adahat_avalanche.adapters.memory import ListMemory, PolicyMemory
 from adahat_avalanche.adapters.plain_data import from_plain, to_plain
 from adahat_avalanche.adapters.stand_ins import StandIn
 from adahat_avalanche.model import GatedModel
-from adahat_avalanche.plugins import batches, streams
+from adahat_avalanche.plugins import batches
 
 _FITTED = "class_means_dict", "class_cov_dict", "max_class", "class_means"
 
@@ -103,7 +103,7 @@ class CurrentData(Adapter, of=[CurrentDataNCMUpdate, CurrentDataFeCAMUpdate]):
             return self.model.infer_task(strategy.mb_x)
         if (labels := batches.task_labels(strategy)) is not None:
             return labels
-        return torch.tensor(streams.labels_in(strategy.experience.dataset)[:1] or [0]).expand(
+        return torch.tensor(batches.labels_in(strategy.experience.dataset)[:1] or [0]).expand(
             len(strategy.mb_x)
         )
 

@@ -51,7 +51,7 @@ def classes_of(
     strategy: Any, experience: Any, sample: list[Batch], options: dict[str, Any]
 ) -> list[int] | None:
     """The class ids among an experience's targets, or None if its targets are something else."""
-    if any(ids is None for _, ids in sample) or not _has_classes(strategy, options):
+    if any(ids is None for _, ids in sample) or not _has_classes(strategy, experience, options):
         return None
     seen = {label for _, ids in sample if ids is not None for label in ids.tolist() if label >= 0}
     if not seen <= set(classes := declared_classes(experience.dataset)):  # A transform may rewrite them.
@@ -104,11 +104,11 @@ def _is_stock(strategy: Any, name: str) -> bool:
     return getattr(type(strategy), name) is getattr(SupervisedTemplate, name)
 
 
-def _has_classes(strategy: Any, options: dict[str, Any]) -> bool:
+def _has_classes(strategy: Any, experience: Any, options: dict[str, Any]) -> bool:
     if (unfinished := strategy.model.store.version.training) is not None:
         return unfinished.classes is not None
     with _unnoticed():
-        stand_in = next(_loading(strategy, strategy.experience, strategy.adapted_dataset, options))
+        stand_in = next(_loading(strategy, experience, experience.dataset.train(), options))
         return (ids := class_ids(stand_in)) is not None and scores_classes(stand_in, ids)
 
 

@@ -35,13 +35,16 @@ class TrainingRouter:
         self.label, self._strategy = label, strategy
 
     def __call__(self, model: GatedModel, call: Call, labels: Any) -> Any:
+        return model.answer(call, self.labels(model, call, labels))
+
+    def labels(self, model: GatedModel, call: Call, labels: Any = NO_LABEL) -> Any:
         of_batch = batches.task_labels(self._strategy)
         if of_batch is not None and not self._are_task_labels(set(of_batch.tolist()), model):
             passed_on = isinstance(labels, Tensor) and torch.equal(labels.to(of_batch), of_batch)
             of_batch, labels = None, NO_LABEL if passed_on else labels
         if labels is NO_LABEL:
             labels = self._without_labels(model) if of_batch is None else of_batch
-        return model.answer(call, _for_call(labels, call, model))
+        return _for_call(labels, call, model)
 
     def _are_task_labels(self, labels: set[int], model: GatedModel) -> bool:
         """A collation may put something else last, and a subclass may give every batch the label 0."""

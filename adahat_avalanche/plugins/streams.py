@@ -59,7 +59,9 @@ def task_of(experience: Any, piece: Piece, model: GatedModel, labels_of: LabelsO
     """The label of the task that an experience trains, and whether tasks are to be inferred from now on."""
     labels, data = labels_of(experience), piece.fingerprint
     version = model.store.version
-    tasks: dict[int, Any] = {label: version.task(label) for label in version.labels}
+    tasks: dict[int, Any] = {**version.finished}
+    if version.training:
+        tasks[version.training.label] = version.training
     sees_boundaries = not isinstance(experience, OnlineCLExperience) or experience.access_task_boundaries
     infers = bool(model.infers_tasks)
     if model.infers_tasks is None and not any(labels) and not (piece.number > 1 and model.active_task == 0):

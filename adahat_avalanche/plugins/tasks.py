@@ -163,7 +163,9 @@ class TaskPlugin(SupervisedPlugin):
         """Make the network, as it is, this experience's finished task."""
         self.place_gates(strategy, experience, options)
         model, piece = strategy.model, streams.Piece.of(experience, None)
-        label, infers = streams.task_of(experience, piece, model)
+        label, infers = streams.task_of(
+            experience, piece, model, partial(batches.labels_of, strategy, options=options)
+        )
         sample = self._first_batches(strategy, experience, experience.dataset.eval(), options)
         classes = batches.classes_of(strategy, experience, sample, options)
         adoption.adopt(model.store, label, classes, BatchSample(sample[0][0]).no_input(), piece.fingerprint)

@@ -11,7 +11,7 @@ from adahat_avalanche.structure.network import SharedNetwork
 from adahat_avalanche.tasks.finished import FinishedTask
 from adahat_avalanche.tasks.method import Method, Tensors
 from adahat_avalanche.tasks.store import TaskStore
-from adahat_avalanche.tasks.working_copy import copied
+from adahat_avalanche.tasks.working_copy import copied, origin_of
 
 
 class Adopted(Method):
@@ -37,7 +37,7 @@ def adopt(
             f"The network's classifier has no output for this experience's classes {unknown}. Adopt it with "
             "data that it was trained on, and `train` on this experience."
         )
-    origin, flags = copied(network.per_task()), None if classes is None else answers
+    origin, flags = origin_of(network, classes, {}), None if classes is None else answers
     task = FinishedTask(Adopted(), {}, copied(origin | head), len(answers), flags, {}, no_input, fingerprint)
     finished, store.settled_pretrained = {**version.finished, label: task}, [""]
     store.version = replace(

@@ -25,7 +25,14 @@ from adahat_avalanche.tasks.method import Method, Tensors, described, rebuilt, r
 from adahat_avalanche.tasks.sample import BatchSample
 from adahat_avalanche.tasks.training import MethodState, TaskInTraining
 from adahat_avalanche.tasks.version import Transaction, Version
-from adahat_avalanche.tasks.working_copy import Savepoint, as_parameters, copied, head_for, load_own
+from adahat_avalanche.tasks.working_copy import (
+    Savepoint,
+    as_parameters,
+    copied,
+    head_for,
+    load_own,
+    origin_of,
+)
 
 
 class TaskStore:
@@ -109,9 +116,10 @@ class TaskStore:
         self.open()
         self.revert_claimed_weights()
         network, version = self.network, self.version
+        classes = classes if network.takes_class_ids else None
         if version.training and version.training.label != label:
             raise RuntimeError(f"Task {version.training.label} is still in training. Finish it first.")
-        origin = version.origin if version.labels else copied(network.per_task())
+        origin = version.origin if version.labels else origin_of(network, classes, version.origin)
         earlier = version.training.as_it_stands() if version.training else version.finished.get(label)
         if earlier and type(earlier.method) is not type(method):
             method = earlier.method  # No other could read its state.
@@ -125,7 +133,8 @@ class TaskStore:
         elif not version.training:
             load_own(network, earlier.own)
             self.method_state.hold(method.resume(as_parameters(copied(earlier.state), earlier.learned)))
-        so_far = {name: earlier.own[name] for name in network.head_names} if earlier else {}
+        start = earlier.own if earlier else origin if classes is None else {}
+        so_far = {name: start[name] for name in network.head_names if name in start}
         head, task.classes = head_for(network, classes, so_far, earlier.classes if earlier else None)
         task.width = max(map(len, head.values()), default=0)
         if earlier:

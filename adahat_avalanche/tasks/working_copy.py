@@ -52,6 +52,11 @@ def load_own(network: SharedNetwork, own: Tensors) -> None:
             network.head()[name][: len(own[name])] = own[name]
 
 
+def origin_of(network: SharedNetwork, classes: Sequence[int] | None, earlier: Tensors) -> dict[str, Tensor]:
+    """The tensors that tasks start from. A head that scores no classes is one: it may be pretrained too."""
+    return {**copied(network.head() if classes is None else {}), **earlier, **copied(network.per_task())}
+
+
 def head_for(
     network: SharedNetwork, classes: Sequence[int] | None, head: Tensors, known: Tensor | None
 ) -> tuple[dict[str, Tensor], Tensor | None]:
@@ -59,14 +64,12 @@ def head_for(
 
     Args:
         classes: The class ids in the task's data, or None if its targets are something else.
-        head: The head that the task has trained so far, or an empty dictionary.
+        head: The head to start from, or an empty dictionary for a fresh one.
         known: Flags on the classes that it has had so far.
     """
     spec = network.plan.head
     if spec is None:
         return {}, None
-    if not network.takes_class_ids:
-        classes = None
     # A head of Avalanche's starts narrow and grows, and so does any that the network lets us resize.
     fits_classes = classes is not None and (spec.output == "resizable" or network.head_grows)
     head = dict(head) or _drawn(network, network.first_width if fits_classes else spec.width)

@@ -1,4 +1,4 @@
-"""What the gates cost in large networks. Both sides use fused Adam."""
+"""What the gates cost in large networks. Both sides have fused Adam and the kernel for a single pixel."""
 
 import time
 from collections.abc import Callable
@@ -15,6 +15,7 @@ from torchvision.models import VisionTransformer, resnet18
 
 from adahat_avalanche import AdaHAT, RationedHAT
 from adahat_avalanche.experiments.networks import paper_mlp, paper_resnet
+from adahat_avalanche.kernels.centre_tap import use_centre_taps
 from timing.turns import medians, show
 from timing.whole_runs import with_fast_data
 
@@ -44,6 +45,8 @@ class Stopwatch(SupervisedPlugin):
 
 def build(kind: Callable[..., Any], network: Callable[[], nn.Module], batch_size: int) -> Any:
     net = network()
+    if getattr(kind, "func", kind) is Naive:
+        use_centre_taps(net.modules())
     optimizer = torch.optim.Adam(net.parameters(), fused=True)
     return kind(model=net, optimizer=optimizer, train_mb_size=batch_size, evaluator=None)
 

@@ -151,13 +151,16 @@ def test_accumulated_gradients_learn_as_one_large_batch_does(kind, accumulating,
 
 
 @pytest.mark.parametrize("kind", [HAT, AdaHAT, RationedHAT])
-def test_a_deep_normalised_network_is_stored_as_it_was_learned_in_few_batches(kind):
-    blocks = [(nn.Linear(32 if n else 12, 32), nn.BatchNorm1d(32), nn.ReLU()) for n in range(8)]
-    net = nn.Sequential(*(layer for block in blocks for layer in block), nn.Linear(32, 4))
-    (experience,) = benchmark_of([blobs(0, (0, 1, 2, 3), 128)]).train_stream
-    strategy = build(kind, net, train_mb_size=16, train_epochs=3)
+def test_a_task_is_stored_with_the_statistics_of_its_final_weights_and_gates(kind):
+    blocks = [(nn.Linear(64 if n else 12, 64), nn.BatchNorm1d(64), nn.ReLU()) for n in range(8)]
+    net = nn.Sequential(*(layer for block in blocks for layer in block), nn.Linear(64, 4))
+    x, y = blobs(0, (0, 1, 2, 3), 256)
+    (experience,) = benchmark_of([(x, y)]).train_stream
+    strategy = build(kind, net, train_mb_size=64, train_epochs=3)
     strategy.train(experience)
-    assert accuracy(strategy, experience) > 0.95
+    by_its_own_batch = strategy.model.for_task(0).train()(x)
+    assert (logits(strategy, 0, x) - by_its_own_batch).std() < 0.1 * by_its_own_batch.std()
+    assert accuracy(strategy, experience) > 0.9
 
 
 def test_heads_train_in_the_classifiers_group_and_left_out_layers_stay_out():

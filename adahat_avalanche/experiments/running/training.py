@@ -14,6 +14,7 @@ from torch import nn
 from adahat_avalanche.experiments.networks import with_task_heads
 from adahat_avalanche.experiments.settings import Settings
 from adahat_avalanche.gated_strategy import GatedStrategy
+from adahat_avalanche.kernels.centre_tap import use_centre_taps
 from adahat_avalanche.plugins.fast_data import FastDataPlugin
 from adahat_avalanche.randomness import preserved_randomness, reseed
 
@@ -36,7 +37,8 @@ class Learner:
         self.strategy = _new_strategy(build, model, settings)
         self._protocol = _Protocol(self.seed, settings["clip_norm"])
         plugins = self.strategy.plugins
-        if not isinstance(self.strategy, GatedStrategy):  # Which has a setting for it.
+        if not isinstance(self.strategy, GatedStrategy):  # Which has both already.
+            use_centre_taps(model.modules())
             plugins.insert(0, FastDataPlugin())
         plugins.insert(0, self._protocol)
         if not self.strategy.evaluator.metrics:  # Even with nothing to measure, it costs time at every step.
