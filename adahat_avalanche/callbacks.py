@@ -60,9 +60,6 @@ class _OuterCallbacks(BaseTemplate):
     _before_eval = _trigger_all("before_eval")
 
 
-del _OuterCallbacks.__init__  # Avalanche gave it one, which refuses the other templates' arguments.
-
-
 class LeanCallbacks(SupervisedTemplate, _OuterCallbacks):
     """Avalanche's evaluator copies the experience at each callback, even one that no metric or logger
     implements. On a small network that is a tenth of the step."""
@@ -95,3 +92,7 @@ class LeanCallbacks(SupervisedTemplate, _OuterCallbacks):
     _before_eval_forward = _trigger("before_eval_forward")
     _after_eval_forward = _trigger("after_eval_forward")
     _after_eval_iteration = _trigger("after_eval_iteration")
+
+
+# Avalanche gives every template one, which would skip a strategy class that the user mixes in.
+del _OuterCallbacks.__init__, LeanCallbacks.__init__

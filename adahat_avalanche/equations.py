@@ -34,6 +34,7 @@ def annealed_scale(batch: int, batches: int, s_max: float) -> float:
 
 def gradient_compensation(embedding: Tensor, scale: float, s_max: float) -> Tensor:
     """HAT's factor on an embedding's gradient, which undoes what annealing does to its size."""
+    embedding = embedding.to(torch.promote_types(embedding.dtype, torch.float32))  # Or it would overflow.
     annealed = (scale * embedding).clamp_(-_COSH_LIMIT, _COSH_LIMIT).cosh_().add_(1)
     return annealed.div_(embedding.cosh().add_(1)).mul_(s_max / scale)
 

@@ -17,6 +17,7 @@ from adahat_avalanche import checkpoints
 from adahat_avalanche.adapters.adapter import adapters_of
 from adahat_avalanche.adapters.saving import PluginStates
 from adahat_avalanche.callbacks import LeanCallbacks
+from adahat_avalanche.methods import HardAttention
 from adahat_avalanche.model import GatedModel
 from adahat_avalanche.plugins.fast_data import FastDataPlugin
 from adahat_avalanche.plugins.gradient_scaling import GradientScalingPlugin
@@ -24,11 +25,12 @@ from adahat_avalanche.plugins.mask_regularization import MaskRegularizationPlugi
 from adahat_avalanche.plugins.protecting import ProtectingPlugin
 from adahat_avalanche.plugins.schedule_restart import ScheduleRestart
 from adahat_avalanche.plugins.task_gates import TaskGatesPlugin
-from adahat_avalanche.plugins.tasks import TaskPlugin
+from adahat_avalanche.plugins.tasks import TaskPlugin, gated_model
 from adahat_avalanche.plugins.update_scaling import UpdateScalingPlugin
 from adahat_avalanche.precision import MixedPrecision
 from adahat_avalanche.protection.rules import AdjustmentRule, ConstantRule, LayerRule
 from adahat_avalanche.randomness import preserved_randomness
+from adahat_avalanche.structure.pretrained import submodule_names
 from adahat_avalanche.tasks.method import Method
 from adahat_avalanche.validation import BOOLEAN, number
 
@@ -86,10 +88,12 @@ class GatedStrategy(MixedPrecision, LeanCallbacks):
         number(at_least=1).or_none().check("eval_mb_size", eval_mb_size)
         if not isinstance(model, GatedModel):
             model = GatedModel(model, pretrained=pretrained)
-        elif pretrained is not None and bool(pretrained) != bool(model.pretrained):
-            raise ValueError(
-                f"This GatedModel was built without `pretrained={pretrained}`. Pass it there instead."
-            )
+        elif pretrained is not None and model.pretrained_parts.names is None:
+            model.pretrained_parts.names = submodule_names(model.net, pretrained)
+        elif pretrained and not model.pretrained:
+            raise ValueError("This GatedModel takes its network not to be pretrained. Build a new one.")
+        if method is not None and s_max != HardAttention.s_max:
+            raise ValueError("s_max is a setting of the default method. Give your method its own settings.")
         theirs = list(plugins or [])
         for plugin in theirs:
             if isinstance(plugin, TaskPlugin | MaskRegularizationPlugin | ProtectingPlugin):
@@ -97,8 +101,9 @@ class GatedStrategy(MixedPrecision, LeanCallbacks):
                     f"{type(self).__name__} has a {type(plugin).__name__} already. Set it with the "
                     "strategy's `s_max`, `sparsity` and `rule`."
                 )
+        BOOLEAN.or_none().check("infer_tasks", infer_tasks)
         self._tasks = TaskGatesPlugin(s_max) if method is None else TaskPlugin(method)
-        self._tasks.infer_tasks = BOOLEAN.or_none().check("infer_tasks", infer_tasks)
+        self._tasks.infer_tasks = infer_tasks
         by_rule = rule is not None or method is None
         self.scaling = GradientScalingPlugin(rule or ConstantRule(0)) if by_rule else UpdateScalingPlugin()
         super().__init__(
@@ -147,6 +152,11 @@ class GatedStrategy(MixedPrecision, LeanCallbacks):
                 lacks the examples that they held.
         """
         BOOLEAN.check("examples", examples)
+        if self.model.active_task is not None and self.model.store.version.transaction:
+            raise RuntimeError(
+                "A checkpoint cannot be loaded while a task trains. To go back to earlier weights within the "
+                "task, use `strategy.model.load_state_dict`."
+            )
         self._take_in_plugins()
         with self.model.store.closed() if self.model.has_gates else nullcontext():
             states = checkpoints.load(self, path)
@@ -166,26 +176,19 @@ class GatedStrategy(MixedPrecision, LeanCallbacks):
         self._take_in_plugins()
         for adapter in adapters_of(self):
             adapter.get_ready()
-        try:
+        # Its plugin holds the transaction too, but not through the callbacks of one that was put in front.
+        with self.model.routed_by(None), self._tasks.transaction(self):
             self.is_training = True
             if not self.model.has_gates:  # Plugins may list the parameters as soon as training starts.
                 for first in islice(listed if isinstance(listed, Iterable) else [listed], 1):
                     self._tasks.place_gates(self, first, kwargs)
-            self._tasks.before_training(self)  # Even before a plugin that was put in front of it.
+            self._tasks.open(self)
             return super().train(listed, eval_streams, **kwargs)
-        except BaseException:
-            self._saved_while_ending = None
-            self._tasks.release(self)
-            raise
 
     def eval(self, exp_list: Any, **kwargs: Any) -> dict[str, Any]:
         self._take_in_plugins()
-        router = self.model.loop.router
-        try:
+        with self.model.routed_by(self.model.router):  # An interrupt may come between two of its stages.
             return super().eval(exp_list, **kwargs)
-        except BaseException:
-            self.model.loop.router = router
-            raise
 
     def eval_epoch(self, **kwargs: Any) -> None:
         with self.model.constant_weights():
@@ -200,7 +203,8 @@ class GatedStrategy(MixedPrecision, LeanCallbacks):
         return self._criterion(torch.where(own, self.mb_output, mean - _NEGLIGIBLE_LOGIT), self.mb_y)
 
     def _take_in_plugins(self) -> None:
-        """Give each plugin its adapter, or refuse it. The user may add to `plugins` at any time."""
+        """Give each plugin its adapter, or refuse it. `plugins` and `model` may change at any time."""
+        gated_model(self)
         adapters_of(self)
         self._plugin_states.watch(self)
 
@@ -211,9 +215,11 @@ class GatedStrategy(MixedPrecision, LeanCallbacks):
 
     def _after_training_exp(self, **kwargs: Any) -> None:
         # A plugin that saves here comes before the clock and the schedulers have ended the task.
-        saves = self._saved_while_ending = []
-        super()._after_training_exp(**kwargs)
-        self._saved_while_ending = None
+        try:
+            saves = self._saved_while_ending = []
+            super()._after_training_exp(**kwargs)
+        finally:
+            self._saved_while_ending = None
         for save in saves:
             save()
 

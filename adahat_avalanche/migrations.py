@@ -50,18 +50,19 @@ def _from_format_2(old: Header, state: State, net: nn.Module) -> tuple[Header, S
     def add_task(place: str, label: int, method_state: Mapping[str, Tensor]) -> Header:
         classes = state[f"{heads}active_units_T{label}"].bool() | (not getattr(classifier, "masking", True))
         new[f"{place}.classes"] = classes
-        new.update({f"{place}.profile.{name}": t for name, t in _under(state, f"profiles.{label}.").items()})
+        for name, tensor in _under(state, f"profiles.{label}.").items():
+            new[f"{place}.profile.{name.replace('brief', 'compact')}"] = tensor
         name = "RationedAttention" if "gains" in method_state else "HardAttention"
         method: Header = {"name": name, "settings": {}}
         entry = {"label": label, "method": method, "width": len(classes)}
-        return entry | {"fingerprint": None, "learned": _LEARNED}
+        return entry | {"fingerprint": None, "learned": _LEARNED, "settings": {}}
 
     for label in old["tasks"]:
         stored, place = _under(state, f"finished.{label}."), f"tasks.{label}"
         method_state, own = _method_state(stored), _under(stored, "own./") | head_of(label)
         new |= {f"{place}.state.{name}": tensor for name, tensor in method_state.items()}
         new |= {f"{place}.own.{name.replace('.', '/')}": tensor for name, tensor in own.items()}
-        new |= {f"{place}.no_input": stored["no_input"]} if "no_input" in stored else {}
+        new |= {f"{place}.empty_batch": stored["no_input"]} if "no_input" in stored else {}
         header["tasks"].append(add_task(place, label, method_state))
     if (label := old["active_task"]) is not None:
         method_state = _method_state(state)

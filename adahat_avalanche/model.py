@@ -2,8 +2,8 @@
 
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from types import MethodType
 from typing import Any, Self
@@ -19,23 +19,19 @@ from adahat_avalanche.structure.calls import Call
 from adahat_avalanche.structure.inspection import inspect
 from adahat_avalanche.structure.network import SharedNetwork, is_taken_over
 from adahat_avalanche.structure.plan import Plan
-from adahat_avalanche.structure.pretrained import submodule_names
+from adahat_avalanche.structure.pretrained import PretrainedParts, submodule_names
 from adahat_avalanche.task_inference import inference
 from adahat_avalanche.tasks import forgetting
 from adahat_avalanche.tasks.dispatch import Dispatcher
 from adahat_avalanche.tasks.store import TaskStore
 from adahat_avalanche.tasks.summary import Summary, summarize
-from adahat_avalanche.tasks.training import MethodState
+from adahat_avalanche.tasks.training import MethodState, Step
 
 NO_LABEL = "no label"
 
 
-Router = Callable[["GatedModel", Call, Any], Any]
-"""Answers a call with its task labels within a strategy's loop, where the batch says which task is meant."""
-
-
 class _Loop(threading.local):
-    router: Router | None = None
+    router: Any = None
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return _Loop, ()
@@ -79,9 +75,11 @@ class GatedModel(MultiTaskModule):
                 "new network to start afresh."
             )
         self.net, self.method_state = net, MethodState()
-        self._given_pretrained = None if pretrained is None else submodule_names(net, pretrained)
+        self.pretrained_parts = PretrainedParts(
+            None if pretrained is None else submodule_names(net, pretrained)
+        )
         self.infers_tasks: bool | None = None  # Whether its strategies infer tasks, once one has decided.
-        self.loop = _Loop()
+        self._loop = _Loop()
         self.forget_listeners = _Listeners()  # Each one's `forget(task)` runs after the model's.
         self._chosen_head = head
         self._dispatcher: Dispatcher | None = None
@@ -101,23 +99,36 @@ class GatedModel(MultiTaskModule):
         """
         if len(args) > max(1, self.store.network.plan.positional_inputs) and getattr(args[-1], "ndim", 0) < 2:
             args, task_labels = args[:-1], args[-1]
-        return (self.loop.router or GatedModel.answer)(self, Call(args, kwargs), task_labels)
+        return (self.router or GatedModel.answer)(self, Call(args, kwargs), task_labels)
 
-    def answer(self, call: Call, task_labels: Any, least_width: int = 0, untrained: bool = False) -> Any:
-        """`forward`, without a strategy's say. The last two arguments are `Dispatcher.run_mixed`'s."""
-        if isinstance(task_labels, str):
-            task_labels = self.infer_task(Call(call.args, call.kwargs))
+    def answer(
+        self,
+        call: Call,
+        task_labels: Any,
+        step: Step | None = None,
+        least_width: int = 0,
+        untrained: bool = False,
+    ) -> Any:
+        """Run with these labels, bypassing the router. The other arguments are `Dispatcher.run_mixed`'s."""
+        if task_labels is NO_LABEL:
+            # A plugin's copy of the model, such as a mean teacher, stands for the task that was in training.
+            is_teacher = (task := self.store.copied_in) is not None and task is self.store.version.training
+            task_labels = (
+                torch.full((call.size,), task.label)
+                if task and is_teacher
+                else self.infer_task(Call(call.args, call.kwargs))
+            )
         if task_labels is None:
-            return {task: self.dispatcher.run(call, task) for task in self.known_train_tasks_labels}
+            return {task: self.dispatcher.run(call, task, step) for task in self.known_train_tasks_labels}
         labels = torch.as_tensor(task_labels)
         if labels.is_floating_point() and (labels % 1).any():
             raise ValueError(f"Task labels are whole numbers, not {task_labels}.")
         if labels.ndim == 0:
-            return self.dispatcher.run(call, int(labels))
-        return self.dispatcher.run_mixed(call, labels, least_width, untrained)
+            return self.dispatcher.run(call, int(labels), step)
+        return self.dispatcher.run_mixed(call, labels, step, least_width, untrained)
 
     def forward_single_task(self, x: Any, task_label: int) -> Any:
-        return self.dispatcher.run(Call((x,)), int(task_label))
+        return (self.router or GatedModel.answer)(self, Call((x,)), int(task_label))
 
     def for_task(self, task: int) -> Any:
         """Your own network with the task's weights and head, in evaluation mode.
@@ -132,11 +143,11 @@ class GatedModel(MultiTaskModule):
         call = args[0] if args and isinstance(args[0], Call) else Call(args, kwargs)
         return inference.infer_task(self.store, self.dispatcher.prepared, call)
 
-    def profile_task(self, task: int, sample: Iterable[Sequence[Any]], brief: bool = False) -> None:
+    def profile_task(self, task: int, sample: Iterable[Sequence[Any]], compact: bool = False) -> None:
         """Store the statistics that `infer_task` knows a task by, from batches of its inputs and classes."""
         pairs = ((Call.of(x), y if y is None or y.ndim == 1 else y.argmax(1)) for x, y, *_ in sample)
         with self.constant_weights():
-            inference.take_profile(self.store, self.dispatcher.prepared, int(task), pairs, brief)
+            inference.take_profile(self.store, self.dispatcher.prepared, int(task), pairs, compact)
 
     def export(self, task: int, example_input: Tensor | None = None) -> nn.Module:
         """One finished task as a plain module that needs only PyTorch, without its closed units.
@@ -145,14 +156,14 @@ class GatedModel(MultiTaskModule):
         """
         from adahat_avalanche.export import export_task  # The compiler takes a second to import.
 
-        no_input = self.store.version.finished_task(int(task)).no_input
-        if example_input is None and no_input is None:
+        empty_batch = self.store.version.finished_task(int(task)).empty_batch
+        if example_input is None and empty_batch is None:
             raise ValueError(
                 f"Task {task} was stored without its input's shape. Give an `example_input`. If the network "
                 f"takes more than one tensor, use `for_task({task})` instead."
             )
-        if example_input is None and no_input is not None:
-            example_input = no_input.new_zeros(1, *no_input.shape[1:])
+        if example_input is None and empty_batch is not None:
+            example_input = empty_batch.new_zeros(1, *empty_batch.shape[1:])
         return export_task(self.store, int(task), example_input)
 
     def forget(self, task: int) -> None:
@@ -169,7 +180,7 @@ class GatedModel(MultiTaskModule):
         network, training = self.store.network, self.store.version.training
         in_training = training and training.label == task
         stored = (
-            training.as_it_stands()
+            training.as_finished()
             if training and in_training
             else self.store.version.finished_task(int(task))
         )
@@ -186,6 +197,23 @@ class GatedModel(MultiTaskModule):
         """
         return self.dispatcher.constant_weights() if self.has_gates else nullcontext()
 
+    @contextmanager
+    def routed_by(self, router: Any) -> Iterator[None]:
+        """Within the block, `router(model, call, task_labels)` answers this thread's calls.
+
+        A strategy's loop has one, since there the current batch says which task a call means.
+        """
+        outer = self.router
+        try:
+            self._loop.router = router
+            yield
+        finally:
+            self._loop.router = outer
+
+    @property
+    def router(self) -> Any:
+        return self._loop.router
+
     @property
     def tasks(self) -> list[int]:
         """The labels of the finished tasks, in the order in which they first came."""
@@ -200,7 +228,7 @@ class GatedModel(MultiTaskModule):
     @property
     def pretrained(self) -> list[str]:
         """The names of the parts whose weights are kept as they came, where "" is the whole network."""
-        return self.store.pretrained if self.has_gates else self._given_pretrained or []
+        return self.store.pretrained if self.has_gates else self.pretrained_parts.names or []
 
     @property
     def has_gates(self) -> bool:
@@ -221,7 +249,7 @@ class GatedModel(MultiTaskModule):
         self.follow_plan(inspect(self.net, Call.of(example_input), self._chosen_head))
 
     def follow_plan(self, plan: Plan) -> None:
-        store = TaskStore(SharedNetwork(self.net, plan), self.method_state, self._given_pretrained)
+        store = TaskStore(SharedNetwork(self.net, plan), self.method_state, self.pretrained_parts)
         self._dispatcher = Dispatcher(store)
 
     def __getattr__(self, name: str) -> Any:
@@ -234,7 +262,7 @@ class GatedModel(MultiTaskModule):
         value = getattr(self.net, name)
         if isinstance(value, MethodType):
             return partial(self._call_part, name)
-        if isinstance(value, nn.Module) and self.loop.router is not None:
+        if isinstance(value, nn.Module) and self.router is not None:
             # The same module in all but its calls, which would otherwise have no gates.
             calls = {"__call__": staticmethod(partial(self._call_part, name))}
             view: Any = object.__new__(type(type(value).__name__, (type(value),), calls))
@@ -242,11 +270,14 @@ class GatedModel(MultiTaskModule):
             return view
         return value
 
+    def __getitem__(self, index: Any) -> Any:
+        return self.net[index]  # type: ignore[index]
+
     def _call_part(self, name: str, /, *args: Any, task_labels: Any = NO_LABEL, **kwargs: Any) -> Any:
         call = Call(args, kwargs, name)
         if not self.has_gates or not call.tensors:  # It has no batch to compute on.
             return getattr(self.net, name)(*args, **kwargs)
-        return (self.loop.router or GatedModel.answer)(self, call, task_labels)
+        return (self.router or GatedModel.answer)(self, call, task_labels)
 
     # What Avalanche asks of a multi-task model.
 
@@ -263,7 +294,7 @@ class GatedModel(MultiTaskModule):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # Avalanche moves the model at every experience, nearly always to where it is.
-        if not self.has_gates or fn(self.store.probe) is self.store.probe:
+        if not self.has_gates or fn(self.store.dtype_marker) is self.store.dtype_marker:
             return super()._apply(fn, recurse)
         with self.store.closed():
             super()._apply(fn, recurse)

@@ -14,7 +14,7 @@ _UNREGISTERED = "tasks.", "training.", "origin.", "pretrained_weights.", HEADER
 
 
 def complete(model: Any, state: dict[str, Tensor], prefix: str, metadata: Any) -> None:
-    pretrained = model.store.settled_pretrained if model.has_gates else model._given_pretrained
+    pretrained = model.pretrained_parts.names
     header = {"format": STATE_FORMAT, "pretrained": pretrained, "infers_tasks": model.infers_tasks}
     header |= {"plan": None, "tasks": [], "training": None}
     if model.has_gates:
@@ -29,7 +29,15 @@ def prepare_to_load(
 ) -> None:
     """Load what no module registers, and leave in `whole` what PyTorch is to load."""
     state = {key.removeprefix(prefix): whole.pop(key) for key in list(whole) if key.startswith(prefix)}
-    if model.has_gates and model.store.version.transaction:
+    of_network = {f"net.{key}": value for key, value in state.items()}
+    if HEADER not in state and of_network.keys() & model.net.state_dict(prefix="net.").keys():
+        if model.known_train_tasks_labels:
+            raise ValueError(
+                "This is the state of the bare network, and would overwrite the weights of the model's "
+                "tasks. Load it before training, or load a `state_dict` of `strategy.model`."
+            )
+        state = of_network
+    elif model.has_gates and model.store.version.transaction:
         state = _for_working_copy(model, state)
     elif HEADER in state:
         state = _load_tasks(model, state)
@@ -41,13 +49,12 @@ def prepare_to_load(
 def _load_tasks(model: Any, state: dict[str, Any]) -> dict[str, Any]:
     header, state = migrated(state_format.decode(state[HEADER]), state, model.net)
     state_format.require_fit(model.net, model.store.network.plan if model.has_gates else None, header, state)
-    model._given_pretrained, model.infers_tasks = header["pretrained"], header["infers_tasks"]
+    model.pretrained_parts.names, model.infers_tasks = header["pretrained"], header["infers_tasks"]
     if header["plan"] is None:
         return state
     with preserved_randomness():
         if not model.has_gates:
             model.follow_plan(Plan.from_dict(header["plan"]))
-    model.store.settled_pretrained = header["pretrained"]
     state_format.restore(model.store, header, state)
     # Of an Avalanche classifier, only the one linear layer counts. Its other parts differ with its past.
     network = model.store.network

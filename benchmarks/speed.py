@@ -12,7 +12,7 @@ warnings.filterwarnings("ignore", module="qpsolvers")
 warnings.filterwarnings("ignore", "No loggers specified")
 
 import torch  # noqa: E402
-from timing import commands, features, many_tasks, networks, whole_runs  # noqa: E402
+from timing import commands, features, many_tasks, mechanisms, networks, whole_runs  # noqa: E402
 
 PARTS: dict[str, Callable[[], None]] = {
     "permuted-mnist": whole_runs.permuted_mnist,
@@ -20,6 +20,7 @@ PARTS: dict[str, Callable[[], None]] = {
     "unrecognised": whole_runs.unrecognised,
     "steps": networks.steps,
     "testing": networks.testing,
+    "mechanisms": mechanisms.on_and_off,
     "many-tasks": many_tasks.times,
     "memory": many_tasks.memory,
     "run": commands.run,

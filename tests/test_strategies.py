@@ -290,7 +290,7 @@ def test_data_sets_of_ones_own_with_task_labels_added():
 
 
 def scale_of(strategy, s_max=400):
-    return annealed_scale(*strategy.model.dispatcher.step.progress[:2], s_max)
+    return annealed_scale(*strategy.model.router.step.progress[:2], s_max)
 
 
 def test_a_task_of_one_batch_trains_at_the_full_scale():

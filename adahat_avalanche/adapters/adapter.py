@@ -70,7 +70,7 @@ class Adapter:
         """Say once that the plugin guards what cannot change. Runs when a task is ready for its steps."""
         model, transaction = self.model, self.model.store.version.transaction
         is_new = model.tasks and model.active_task not in model.tasks
-        if self.guards and is_new and transaction is not None and not transaction.forgets:
+        if self.guards and is_new and transaction is not None and not transaction.moves_claimed:
             self.guards = False
             warnings.warn(
                 f"{self.name} runs, but has nothing to guard: this strategy lets no finished task change. "

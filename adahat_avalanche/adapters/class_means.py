@@ -99,7 +99,7 @@ class CurrentData(Adapter, of=[CurrentDataNCMUpdate, CurrentDataFeCAMUpdate]):
         strategy.mb_output = output
 
     def _tasks_in_batch(self, strategy: Any) -> Tensor:
-        if self.model.infers_tasks:
+        if self.model.router.infers:
             return self.model.infer_task(strategy.mb_x)
         if (labels := batches.task_labels(strategy)) is not None:
             return labels
@@ -132,7 +132,7 @@ class _FromMemory(CurrentData):
         """Fit the task that has ended, and the others too if their features may have moved."""
         transaction = self.model.store.version.transaction
         for task in (
-            self.model.known_train_tasks_labels if transaction and transaction.forgets else [self.task]
+            self.model.known_train_tasks_labels if transaction and transaction.moves_claimed else [self.task]
         ):
             if len(dataset := stored.of_tasks(memory, [task])):
                 self.plugin.classifiers[task] = deepcopy(self._unfitted)

@@ -15,7 +15,7 @@ from adahat_avalanche.adapters.memory import Memory, PolicyMemory
 from adahat_avalanche.adapters.plain_data import to_plain
 from adahat_avalanche.adapters.stand_ins import SharedWeights, StandIn
 from adahat_avalanche.model import GatedModel
-from adahat_avalanche.plugins.routing import TrainingRouter
+from adahat_avalanche.plugins.routing import TrainingLabels
 from adahat_avalanche.randomness import preserved_randomness
 from adahat_avalanche.structure.calls import Call
 
@@ -111,7 +111,7 @@ class GSS(Memory, of=[GSS_greedyPlugin]):
             return strategy._criterion(self.model(x, targets[:, 1]), targets[:, 0])
 
         plugin, x, y = self.plugin, strategy.mb_x, strategy.mb_y
-        tasks = TrainingRouter(self.task, strategy).labels(self.model, Call((x,))).to(y)
+        tasks = TrainingLabels(self.task, strategy).of_batch(self.model, Call((x,))).to(y)
         size = plugin.ext_mem_list_current_index or len(x)  # It compares with stored batches of this size.
         model = StandIn(SharedWeights(self.model), forward=lambda x: x)
         batch = {"mb_x": x[:size], "mb_y": torch.stack([y, tasks], 1)[:size]}

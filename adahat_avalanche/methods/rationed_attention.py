@@ -50,7 +50,7 @@ class RationedAttention(HardAttention):
         ration = self._ration(plan, task.usage.units > 0, task.others)
         free = {name: ~used for name, used in task.usage.masks(plan).items() if name in task.trainable}
         redraw(plan, task.shared, free, ration)
-        embedding = zeros(plan.n_units) + torch.where(ration, OPEN_EMBEDDING, -equations.EMBEDDING_LIMIT)
+        embedding = (zeros(plan.n_units) - equations.EMBEDDING_LIMIT).masked_fill(ration, OPEN_EMBEDDING)
         state = {
             "embedding": embedding,
             "gains": zeros(plan.n_units),

@@ -47,6 +47,14 @@ def sample_batches(
     return batches
 
 
+def first_batches(strategy: Any, experience: Any, dataset: Any, options: dict[str, Any]) -> list[Batch]:
+    """One or a few, on which to try the network."""
+    size = strategy.train_mb_size if strategy.is_training else strategy.eval_mb_size
+    if not (sample := sample_batches(strategy, experience, dataset, max(size, 8), options)):
+        raise ValueError("This experience is too small for one batch. Leave it out, or pass drop_last=False.")
+    return sample
+
+
 def classes_of(
     strategy: Any, experience: Any, sample: list[Batch], options: dict[str, Any]
 ) -> list[int] | None:

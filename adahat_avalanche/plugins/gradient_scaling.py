@@ -4,9 +4,11 @@ from copy import deepcopy
 from typing import Any
 
 from torch import Tensor
+from torch.optim import SGD, Adam, AdamW
 
-from adahat_avalanche.plugins.protecting import STILL_AT_ZERO, ProtectingPlugin
+from adahat_avalanche.plugins.protecting import ProtectingPlugin
 from adahat_avalanche.plugins.task_gates import join_task_gates
+from adahat_avalanche.plugins.task_run import TaskRun
 from adahat_avalanche.protection.gradient_rates import CountRates, LayerRates
 from adahat_avalanche.protection.rules import AdaptiveRule, AdjustmentRule, LayerRule
 from adahat_avalanche.protection.weight_decay import WeightDecay
@@ -14,6 +16,8 @@ from adahat_avalanche.structure.calls import map_tensors
 from adahat_avalanche.tasks.training import TaskInTraining
 
 Memory = dict[str, dict[str, Tensor]]
+# From a fresh state and without decay, these leave a weight exactly as it is while its gradient is 0.
+_STILL_AT_ZERO = SGD, Adam, AdamW
 
 
 class GradientScalingPlugin(ProtectingPlugin):
@@ -33,65 +37,60 @@ class GradientScalingPlugin(ProtectingPlugin):
             )
         self.rule = AdaptiveRule() if rule is None else rule
         self._memory: Memory = {}  # A `LayerRule`'s, as of the last finished task.
-        self._working_memory: Memory = self._memory
+        self._notes: tuple[Memory, TaskInTraining] | None = None  # The same, within a task.
 
     def before_training(self, strategy: Any, **kwargs: Any) -> None:
         join_task_gates(strategy)
 
     before_eval = before_training
 
-    def prepare(self, strategy: Any, task: TaskInTraining, decay: WeightDecay) -> bool:
-        self._keep_memory()
-        self._task, self._model = task, strategy.model
-        self._stored_task = self._model.store.version.finished.get(task.label)
-        importances, number = task.usage.per_weight(task.plan), task.others + 1 + bool(self._model.pretrained)
-        self._rates_at: CountRates | LayerRates
-        if isinstance(self.rule, LayerRule):
-            memory = self._working_memory if task.sample.steps else self._memory  # A task may be going on.
-            self._working_memory = map_tensors(lambda t: t.to(strategy.device, copy=True), memory)
-            self._rates_at = LayerRates(self.rule, importances, task.shared, number, self._working_memory)
+    def protect(self, run: TaskRun, decay: WeightDecay) -> bool:
+        task, rule = run.task, self.rule
+        importances, number = task.usage.per_weight(task.plan), task.others + 1 + bool(run.model.pretrained)
+        rates_at: CountRates | LayerRates
+        if isinstance(rule, LayerRule):
+            rates_at = LayerRates(rule, importances, task.shared, number, self._notes_on(task))
         else:
-            self._rates_at = CountRates(self.rule, importances, task.shared, number)
-        if decay.in_use and not decay.understood and self._rates_at.partial and not self.rule.freezes:
+            rates_at = CountRates(rule, importances, task.shared, number)
+        if decay.in_use and not decay.understood and rates_at.partial and not rule.freezes:
             raise ValueError(
-                f"The weight decay of {type(strategy.optimizer).__name__} would get past the adjustment "
-                "rates. Set weight_decay=0, or use an optimizer from torch.optim."
+                f"The weight decay of {type(run.optimizer).__name__} would get past the adjustment rates. "
+                "Set weight_decay=0, or use an optimizer from torch.optim."
             )
-        self._strays = self.rule.freezes and type(strategy.optimizer) not in STILL_AT_ZERO
-        return not self.rule.freezes
 
-    def protect_before_step(self) -> None:
-        assert self._decay is not None
-        step = self._model.dispatcher.step
-        penalty = None if step is None else step.penalty(self._task)
-        self._rates = self._rates_at(0.0 if penalty is None else penalty.item())
-        rates = {self._task.shared[name]: rate for name, rate in self._rates.items()}
-        self._decay.take_over(rates)
-        for weight, rate in rates.items():
-            if weight.grad is not None:
-                weight.grad.mul_(rate)
+        def scale_gradients() -> None:
+            penalty = None if run.step is None else run.step.penalty
+            self._rates = rates_at(0.0 if penalty is None else penalty.item())
+            rates = {task.shared[name]: rate for name, rate in self._rates.items()}
+            decay.take_over(rates)
+            for weight, rate in rates.items():
+                if weight.grad is not None:
+                    weight.grad.mul_(rate)
 
-    def protect_after_step(self) -> None:
-        assert self._decay is not None
-        self._decay.hand_back()
-        if self._strays:
-            self._model.store.revert_claimed_weights()
+        run.before_step.append(scale_gradients)
+        if rule.freezes and type(run.optimizer) not in _STILL_AT_ZERO:
+            run.after_step.append(run.model.store.revert_claimed_weights)
+        return not rule.freezes
 
     def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
-        super().after_training_exp(strategy)
-        self._keep_memory()
+        self._keep_notes()
 
     def state_dict(self) -> Memory:
+        self._keep_notes()
         return self._memory
 
     def load_state_dict(self, memory: Memory) -> None:
-        self._memory = self._working_memory = deepcopy(memory)
+        self._memory, self._notes = deepcopy(memory), None
 
-    def _keep_memory(self) -> None:
-        """Take over what a `LayerRule` noted during a task, once that task has been committed."""
-        if not isinstance(self.rule, LayerRule) or self._working_memory is self._memory:
-            return
-        if self._model.store.version.finished.get(self._task.label) is not self._stored_task:
-            for name, memory in self._working_memory.items():
+    def _notes_on(self, task: TaskInTraining) -> Memory:
+        self._keep_notes()
+        so_far = self._notes[0] if self._notes and task.sample.steps else self._memory  # It may be going on.
+        self._notes = map_tensors(lambda t: t.to(task.network.device, copy=True), so_far), task
+        return self._notes[0]
+
+    def _keep_notes(self) -> None:
+        """They count once their task is committed, which after a failure is when the next one begins."""
+        if isinstance(self.rule, LayerRule) and self._notes and self._notes[1].committed:
+            (self._memory, _), self._notes = self._notes, None
+            for name, memory in self._memory.items():
                 self.rule.end_task(name, memory)
-            self._memory = self._working_memory

@@ -27,6 +27,5 @@ class MaskRegularizationPlugin(SupervisedPlugin):
     before_eval = before_training
 
     def before_backward(self, strategy: Any, **kwargs: Any) -> None:
-        dispatcher = strategy.model.dispatcher
-        if (penalty := dispatcher.step.penalty(dispatcher.store.version.training)) is not None:
+        if (penalty := strategy.model.router.step.penalty) is not None:
             strategy.loss = strategy.loss.add(penalty, alpha=self.sparsity)

@@ -3,16 +3,17 @@
 import warnings
 from typing import Any
 
-from adahat_avalanche.plugins.batches import sample_batches
+from adahat_avalanche.plugins.batches import Batch, sample_batches
+from adahat_avalanche.plugins.streams import Piece
 
 _PROFILED_EXAMPLES = 1024
 
 
-def profile(strategy: Any, experience: Any, label: int, options: dict[str, Any]) -> None:
-    model = strategy.model
+def profile(strategy: Any, piece: Piece) -> None:
+    model, label = strategy.model, piece.label
     try:
-        sample = sample_batches(strategy, experience, experience.dataset.eval(), _PROFILED_EXAMPLES, options)
-        model.profile_task(label, sample, brief=not model.infers_tasks)
+        sample = _sample(strategy, piece, _PROFILED_EXAMPLES)
+        model.profile_task(label, sample, compact=not model.infers_tasks)
     except Exception as error:
         if model.infers_tasks:
             raise
@@ -20,11 +21,15 @@ def profile(strategy: Any, experience: Any, label: int, options: dict[str, Any])
         warnings.warn(f"infer_task will not know task {label}: its data failed with {error!r}.", stacklevel=2)
 
 
-def require_profilable(strategy: Any, experience: Any, options: dict[str, Any]) -> None:
+def require_profilable(strategy: Any, piece: Piece) -> None:
     try:
-        sample_batches(strategy, experience, experience.dataset.eval(), strategy.train_mb_size, options)
+        _sample(strategy, piece, strategy.train_mb_size)
     except Exception as error:
         raise ValueError(
             f"To infer tasks, their statistics are taken from `dataset.eval()`, which gives no batch "
             f"({error}). Give the training set an evaluation transform that yields tensors of one size."
         ) from error
+
+
+def _sample(strategy: Any, piece: Piece, count: int) -> list[Batch]:
+    return sample_batches(strategy, piece.whole, piece.whole.dataset.eval(), count, piece.options)

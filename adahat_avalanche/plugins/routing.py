@@ -16,28 +16,18 @@ from adahat_avalanche.structure.calls import Call, main_output, map_tensors
 _OTHER_CLASSES = 0.02  # The chance that evaluation leaves to the classes outside an inferred task.
 
 
-class TaskRouter:
-    """Between batches: a call without a label is one of the task that is being trained."""
-
-    def __init__(self, label: int) -> None:
-        self.label = label
-
-    def __call__(self, model: GatedModel, call: Call, labels: Any) -> Any:
-        return model.answer(
-            call, _for_call(torch.tensor([self.label]) if labels is NO_LABEL else labels, call, model)
-        )
-
-
-class TrainingRouter:
-    """Within an epoch: it is one of the current batch, which may hold replayed examples of other tasks."""
+class TrainingLabels:
+    """The task labels for a call of the model while a task trains, from the `labels` that it gave, if any."""
 
     def __init__(self, label: int, strategy: Any) -> None:
         self.label, self._strategy = label, strategy
 
-    def __call__(self, model: GatedModel, call: Call, labels: Any) -> Any:
-        return model.answer(call, self.labels(model, call, labels))
+    def between_epochs(self, model: GatedModel, call: Call, labels: Any) -> Any:
+        """By default, that of the task in training."""
+        return _for_call(torch.tensor([self.label]) if labels is NO_LABEL else labels, call, model)
 
-    def labels(self, model: GatedModel, call: Call, labels: Any = NO_LABEL) -> Any:
+    def of_batch(self, model: GatedModel, call: Call, labels: Any = NO_LABEL) -> Any:
+        """By default, those of the current batch, which may hold replayed examples of other tasks."""
         of_batch = batches.task_labels(self._strategy)
         if of_batch is not None and not self._are_task_labels(set(of_batch.tolist()), model):
             passed_on = isinstance(labels, Tensor) and torch.equal(labels.to(of_batch), of_batch)
@@ -62,10 +52,10 @@ class TrainingRouter:
 
 
 class EvaluationRouter:
-    """It is one of the current batch, unless tasks are inferred. An untrained task gets blank outputs."""
+    """Answers with the current batch's task labels, or with inferred ones. An untrained task gets blanks."""
 
-    def __init__(self, strategy: Any) -> None:
-        self._strategy = strategy
+    def __init__(self, strategy: Any, infers: bool) -> None:
+        self._strategy, self.infers = strategy, infers
         self._data: Any = None  # The data set that is being evaluated, with its task labels and last class.
         self._in_data: list[int] = []
         self._last_class: list[int] = []
@@ -77,9 +67,9 @@ class EvaluationRouter:
         if (data := self._strategy.adapted_dataset) is not self._data:
             self._data, self._in_data = data, batches.labels_in(data)
             self._last_class = batches.declared_classes(data)[-1:]
-        labels = self._infer(model, call) if model.infers_tasks else self._given(labels)
-        output = model.answer(call, _for_call(labels, call, model), self._width(model), untrained=True)
-        return _with_other_classes(output, model.store.network.mask_value) if model.infers_tasks else output
+        labels = self._infer(model, call) if self.infers else self._given(labels)
+        output = model.answer(call, _for_call(labels, call, model), None, self._width(model), untrained=True)
+        return _with_other_classes(output, model.store.network.mask_value) if self.infers else output
 
     def _infer(self, model: GatedModel, call: Call) -> Tensor:
         if not model.known_train_tasks_labels:

@@ -34,25 +34,29 @@ class Piece:
     Args:
         whole: The experience that it was cut from.
         fingerprint: A hash by which the whole is known again.
-        number: Its place among the `count` pieces of that, from 1.
+        options: What `train` was given for the data loader.
+        number: Its place among the `count` pieces of the whole, from 1.
+        label: Its task's, once `task_of` has been asked.
     """
 
     whole: Any
     fingerprint: str
+    options: dict[str, Any]
     number: int = 1
     count: int = 1
+    label: int = 0
 
     @classmethod
-    def of(cls, experience: Any, previous: "Piece | None") -> "Piece":
+    def of(cls, experience: Any, previous: "Piece | None", options: dict[str, Any]) -> "Piece":
         if not isinstance(experience, OnlineCLExperience):
-            return cls(experience, _fingerprint(experience.dataset.train()))
+            return cls(experience, _fingerprint(experience.dataset.train()), options)
         piece = experience.logging()  # Which shows where it was cut from, to know when to store the task.
         number = 1 if piece.is_first_subexp or previous is None else previous.number + 1
         # Avalanche does not always flag the last piece.
         count = number if piece.is_last_subexp else piece.sub_stream_length or number + 1
         whole = piece.origin_experience or experience
         known = previous.fingerprint if previous is not None and previous.whole is whole else None
-        return cls(whole, known or _fingerprint(whole.dataset.train()), number, count)
+        return cls(whole, known or _fingerprint(whole.dataset.train()), options, number, count)
 
 
 def task_of(experience: Any, piece: Piece, model: GatedModel, labels_of: LabelsOf) -> tuple[int, bool]:

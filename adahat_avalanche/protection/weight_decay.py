@@ -15,6 +15,8 @@ _DECOUPLED = {"AdamW", "Adafactor", "Muon"}
 
 
 class WeightDecay:
+    """Takes an optimizer's decay over for one step at a time. The `exempt` parameters get none."""
+
     def __init__(self, optimizer: Optimizer, exempt: Iterable[Tensor]) -> None:
         self._optimizer, self._exempt = optimizer, set(exempt)
         kinds = {kind.__name__ for kind in type(optimizer).__mro__ if kind.__module__.startswith("torch.")}

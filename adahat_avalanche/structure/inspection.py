@@ -7,6 +7,7 @@ from adahat_avalanche.randomness import preserved_randomness
 from adahat_avalanche.structure import refusals
 from adahat_avalanche.structure.calls import Call
 from adahat_avalanche.structure.discovery import discover
+from adahat_avalanche.structure.heads import GROWING
 from adahat_avalanche.structure.plan import Plan
 from adahat_avalanche.structure.trial import Trial
 
@@ -38,6 +39,9 @@ def _require_fit(trial: Trial) -> None:
     try:
         trial.run(trial.state())
     except Exception as error:
+        heads = [name for name, module in trial.net.named_modules() if isinstance(module, GROWING)]
+        # A network that Avalanche has yet to grow fails on any input.
+        refusals.refuse(trial.net, list(refusals.unsupported_modules(trial.net, next(iter(heads), None))))
         inputs = ", ".join(f"shape {tuple(x.shape)} and type {x.dtype}" for x in trial.example.tensors)
         raise ValueError(
             f"{type(trial.net).__name__} fails on an input of {inputs}: {error}. Give it a batch like those "

@@ -13,6 +13,9 @@ from adahat_avalanche.structure.heads import GROWING, class_dim, linear_name
 from adahat_avalanche.structure.plan import Axis, Layer, Plan
 from adahat_avalanche.structure.replica import Replica, named_tensors
 
+_PLAIN = {bool, int, float, str}
+_NO_SETTINGS = {"training", "out_features", "out_channels"}  # The last two follow the head's width.
+
 
 class SharedNetwork:
     """Takes the network over. From now on it holds the task in training, and refuses to be called itself."""
@@ -24,8 +27,12 @@ class SharedNetwork:
         self.head_names = [] if plan.head is None else [f"{self._last}.weight", f"{self._last}.bias"]
         classifier = plan.head and net.get_submodule(plan.head.name)
         self.head_grows = isinstance(classifier, GROWING)
-        # Whether it has a logit for each class, so that whole-number targets can be class ids.
-        self.takes_class_ids = plan.head is not None and (plan.head.output != "other" or self.head_grows)
+        # A head that the user has frozen, while other layers train, keeps its values and its width.
+        trained = [name for name, parameter in net.named_parameters() if parameter.requires_grad]
+        self.head_is_fixed = bool(trained) and set(trained).isdisjoint(self.head_names)
+        # Whether it is fitted to each task's classes, if the targets are class ids.
+        has_logits = self.head_grows or (plan.head is not None and plan.head.output != "other")
+        self.takes_class_ids = has_logits and not self.head_is_fixed
         self.masks_classes: bool = getattr(classifier, "masking", True)
         self.mask_value: float = getattr(classifier, "mask_value", -1000)
         self.first_width: int = getattr(classifier, "starting_out_features", 2)
@@ -55,6 +62,15 @@ class SharedNetwork:
         """The tensors, other than the head, that each task has a copy of."""
         tensors = named_tensors(self.net) if self.plan.per_task else {}
         return {name: tensors[name] for name in self.plan.per_task}
+
+    def settings(self) -> dict[str, Any]:
+        """The modules' numbers, flags and strings, such as a temperature that a plugin may anneal."""
+        return {
+            f"{name}.{key}": value
+            for name, module in self.net.named_modules()
+            for key, value in vars(module).items()
+            if type(value) in _PLAIN and key not in _NO_SETTINGS
+        }
 
     def head(self, width: int | None = None) -> dict[str, Tensor]:
         """The head's weight and bias, or their first `width` rows."""
@@ -87,11 +103,16 @@ class SharedNetwork:
             products[self.head_names[0]] = weight * Axis(1, len(gate)).spread(gate, weight.shape)
         return products
 
-    def replica(self, tensors: Mapping[str, Tensor], absent: Tensor | None) -> Replica:
+    def replica(
+        self, tensors: Mapping[str, Tensor], absent: Tensor | None, settings: Mapping[str, Any] | None = None
+    ) -> Replica:
         """A callable replica on these tensors, in which the classes flagged `absent` get `mask_value`."""
         replica = Replica(self.net, tensors)
+        for name, value in (settings or {}).items():
+            module, _, key = name.rpartition(".")
+            vars(replica.modules[module])[key] = value
         last, head = replica.modules[self._last], self.plan.head
-        del vars(last)["forward"]
+        vars(last).pop("forward", None)
         if head is None:
             return replica
         _note_width(last)
@@ -117,7 +138,7 @@ class SharedNetwork:
         if sum(p is linear.weight for _, p in self.net.named_parameters(remove_duplicate=False)) > 1:
             linear.weight = nn.Parameter(linear.weight.detach().clone())
         if linear.bias is None:
-            linear.bias = nn.Parameter(linear.weight.new_zeros(len(linear.weight)))
+            linear.bias = nn.Parameter(linear.weight.new_zeros(len(linear.weight)), not self.head_is_fixed)
 
 
 def is_taken_over(net: nn.Module) -> bool:

@@ -1,12 +1,20 @@
 """Which parts of a network arrive trained, and so count as a finished task's."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 import torch
 from torch import nn
 
 from adahat_avalanche.structure.claims import Claims
 from adahat_avalanche.structure.plan import Plan
+
+
+@dataclass
+class PretrainedParts:
+    """Their names, or None while they are yet to be found from the weights, which may still be loaded."""
+
+    names: list[str] | None
 
 
 def submodule_names(net: nn.Module, pretrained: bool | Iterable[str]) -> list[str]:

@@ -5,7 +5,7 @@ layer shows that, so one that does not is judged by the layers around it.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from itertools import accumulate
 from typing import Any
 
@@ -18,6 +18,7 @@ from adahat_avalanche.structure.pretrained import is_within
 _MOST_SAMPLED = 256  # Rows and columns of a weight.
 _EVIDENT = 12  # Standard deviations. Chance gives that to one layer in 50,000 at most.
 _LEAST_EVIDENT_SHARE = 0.25  # Of a block's layers, for the others to count as trained too.
+_MANY_BATCHES = 100
 _STEM = 2  # The first layers are often too small to show anything.
 
 
@@ -26,6 +27,7 @@ def trained_parts(net: nn.Module, plan: Plan) -> list[str]:
     """The names of the largest parts that are trained throughout, where "" is the whole network."""
     weights = {layer.weight: net.get_parameter(layer.weight) for layer in plan.layers}
     evident = {name for name, weight in weights.items() if _sign_correlation(weight) > _EVIDENT}
+    evident |= {name for name in _before_trained_norms(net, weights) if not _is_as_built(weights[name])}
     if not evident:
         return []
     trained = set(evident)
@@ -55,6 +57,16 @@ def _rectangles(w: Tensor) -> Tensor:
     squares = w.square()
     flat = squares.sum(0).square().sum() + squares.sum(1).square().sum() - squares.square().sum()
     return (w @ w.T).square().sum() - flat
+
+
+def _before_trained_norms(net: nn.Module, layers: Container[str]) -> Iterator[str]:
+    """The layers before a batch normalisation that has trained for long: small ones show nothing else."""
+    latest: list[str] = []
+    for name, module in net.named_modules():
+        if f"{name}.weight" in layers:
+            latest = [f"{name}.weight"]
+        elif _has_running_mean(module) and _has_statistics(module):
+            yield from latest if getattr(module, "num_batches_tracked", 0) >= _MANY_BATCHES else []
 
 
 def _blocks(net: nn.Module, layers: list[str], evident: set[str]) -> Iterator[list[str]]:

@@ -1,7 +1,7 @@
 """Take a task's profile, and find the task whose profile an input fits best."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -16,25 +16,28 @@ from adahat_avalanche.tasks.store import TaskStore
 from adahat_avalanche.tasks.version import Version
 
 _CONSTANT = 1e-5  # The most spread that a view has if it never varies.
-_BRIEF_SHARE = 0.004  # Of the shared weights' bytes: what a profile may take that nobody has asked for.
+_COMPACT_SHARE = 0.004  # Of the shared weights' bytes: what a profile may take that nobody has asked for.
 
 
 @torch.no_grad()
 def take_profile(
-    store: TaskStore, prepare: Prepare, label: int, sample: Iterable[tuple[Call, Tensor | None]], brief: bool
+    store: TaskStore,
+    prepare: Prepare,
+    label: int,
+    sample: Iterable[tuple[Call, Tensor | None]],
+    compact: bool,
 ) -> None:
     """Store the task's profile, from batches of its inputs and, if they have any, their class ids."""
     version, device = store.version, store.network.device
     if store.network.plan.layout == "unknown":
         return
-    profiles = _profiles(version)
-    for earlier in list(profiles.values())[:1]:  # A fuller density would win every input.
-        brief = bool(earlier.brief)
+    _, first = next(_profiles(version), (None, None))
+    compact = compact if first is None else bool(first.compact)  # A fuller density would win every input.
     views: list[Tensor] = []
     classes, top_logits = [], []
     for call, ids in sample:
         call = call.map(lambda tensor: tensor.to(device))
-        views.append(pooled(_view(store, prepare, call, profiles), views[0][0] if views else None))
+        views.append(pooled(_view(store, prepare, call, first), views[0][0] if views else None))
         top_logits.append(_top_logits(store, prepare, call, label, size := len(views[-1])))
         classes.append(
             torch.zeros(size, device=device) if ids is None or len(ids) != size else ids.to(device)
@@ -42,7 +45,7 @@ def take_profile(
     shared = store.network.shared()
     shared_bytes = sum(shared[layer.weight].nbytes for layer in store.network.plan.layers)
     with torch.autocast(device.type, enabled=False):
-        most_bytes = _BRIEF_SHARE * shared_bytes if brief else math.inf
+        most_bytes = _COMPACT_SHARE * shared_bytes if compact else math.inf
         profile = Profile.fit(torch.cat(views), torch.cat(classes), torch.cat(top_logits), most_bytes)
     tensors = {
         name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in vars(profile).items()
@@ -58,7 +61,7 @@ def take_profile(
 def infer_task(store: TaskStore, prepare: Prepare, call: Call) -> Tensor:
     require_examples(store)
     version = store.version
-    profiles = _profiles(version)
+    profiles = dict(_profiles(version))
     if unknown := [label for label in version.finished if label not in profiles]:
         raise ValueError(
             f"Tasks {unknown} have no statistics to be recognised by: they were interrupted, saved by "
@@ -66,7 +69,7 @@ def infer_task(store: TaskStore, prepare: Prepare, call: Call) -> Tensor:
         )
     if not profiles:
         raise ValueError("This model has learned no task yet, so there is none to infer. Train it first.")
-    view = _view(store, prepare, call, profiles)
+    view = _view(store, prepare, call, next(iter(profiles.values())))
     shapes = {profile.mean.shape: profile.mean for profile in profiles.values()}
     views = {shape: pooled(view, like) for shape, like in shapes.items()}
     with torch.autocast(view.device.type, enabled=False):
@@ -84,11 +87,11 @@ def infer_task(store: TaskStore, prepare: Prepare, call: Call) -> Tensor:
     return torch.tensor(list(profiles), device=view.device)[best]
 
 
-def _profiles(version: Version) -> dict[int, Profile]:
+def _profiles(version: Version) -> Iterator[tuple[int, Profile]]:
     tasks: dict[int, Any] = {**version.finished}
     if version.training:
         tasks[version.training.label] = version.training
-    return {label: Profile(**task.profile) for label, task in tasks.items() if task.profile}
+    return ((label, Profile(**task.profile)) for label, task in tasks.items() if task.profile)
 
 
 def require_examples(store: TaskStore) -> None:
@@ -100,10 +103,10 @@ def require_examples(store: TaskStore) -> None:
         )
 
 
-def _view(store: TaskStore, prepare: Prepare, call: Call, profiles: dict[int, Profile]) -> Tensor:
+def _view(store: TaskStore, prepare: Prepare, call: Call, first: Profile | None) -> Tensor:
     view = common_view(store, prepare, call)
     # Up to version 0.3, token ids had a constant view. Their tasks must go on seeing alike.
-    constant = any(p.mean.numel() == 1 and p.spread < _CONSTANT for p in profiles.values())
+    constant = first is not None and first.mean.numel() == 1 and first.spread < _CONSTANT
     return view.new_zeros(len(view), 1) if constant else view
 
 

@@ -39,7 +39,7 @@ def _axes(centred: Tensor) -> tuple[Tensor, Tensor]:
 class Profile:
     """One Gaussian for each class along the task's main directions, and one for all classes off them."""
 
-    brief: Tensor  # Whether its size was limited.
+    compact: Tensor  # Whether its size was limited.
     mean: Tensor
     spread: Tensor
     directions: Tensor
@@ -81,7 +81,7 @@ class Profile:
         variances, turn = _axes(within)
         off = ((z - along @ directions.T).square().sum() / examples / (size - rank)).clamp(min=1e-3)
         return cls(
-            brief=torch.tensor(most_bytes < math.inf, device=views.device),
+            compact=torch.tensor(most_bytes < math.inf, device=views.device),
             mean=mean,
             spread=spread,
             directions=directions @ turn,

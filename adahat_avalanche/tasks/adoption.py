@@ -19,7 +19,7 @@ class Adopted(Method):
 
 
 def adopt(
-    store: TaskStore, label: int, classes: Sequence[int] | None, no_input: Tensor | None, fingerprint: str
+    store: TaskStore, label: int, classes: Sequence[int] | None, empty_batch: Tensor | None, fingerprint: str
 ) -> None:
     """`classes` are the ids in the task's data, or None if its targets are something else."""
     version, network = store.version, store.network
@@ -38,8 +38,10 @@ def adopt(
             "data that it was trained on, and `train` on this experience."
         )
     origin, flags = origin_of(network, classes, {}), None if classes is None else answers
-    task = FinishedTask(Adopted(), {}, copied(origin | head), len(answers), flags, {}, no_input, fingerprint)
-    finished, store.settled_pretrained = {**version.finished, label: task}, [""]
+    task = FinishedTask(
+        Adopted(), {}, copied(origin | head), len(answers), flags, {}, empty_batch, fingerprint
+    )
+    finished, store.pretrained_parts.names = {**version.finished, label: task}, [""]
     store.version = replace(
         version, usage=store.usage_of(finished.values()), finished=finished, origin=origin
     )

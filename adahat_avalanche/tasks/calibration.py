@@ -15,7 +15,7 @@ def recalibrate(task: TaskInTraining) -> None:
     if not task.trained_norms or not task.sample.batches:
         return
     network = task.network
-    replica = task.as_it_stands().prepare(network, network.shared()).replica
+    replica = task.as_finished().prepare(network, network.shared()).replica
     norms = {name: replica.modules[name] for name in task.trained_norms}
     seen = 0
     for norm in norms.values():

@@ -20,15 +20,10 @@ _KEPT_WEIGHTS = 2**25  # How many `constant_weights` keeps prepared, beyond the 
 
 
 class Dispatcher(threading.local):
-    """Runs tasks. Each thread has its own attributes, so what one does never changes another's answers.
-
-    Attributes:
-        step: The training step that this thread is making, if any.
-    """
+    """Runs tasks. Each thread keeps its own prepared ones, so no thread changes another's answers."""
 
     def __init__(self, store: TaskStore) -> None:
         self.store = store
-        self.step: Step | None = None
         self._prepared: dict[int | None, tuple[Version, PreparedTask]] | None = None
 
     def __reduce__(self) -> tuple[type, tuple[TaskStore]]:
@@ -54,17 +49,15 @@ class Dispatcher(threading.local):
             kept[label] = version, self.store.prepare(label).narrowed()
         return kept[label][1]
 
-    def run(self, call: Call, label: int, *, may_train: bool = True) -> Any:
-        """One task's output. Only the task in training, within a step, runs on the network's own tensors."""
-        task, step = self.store.version.training, self.step
-        in_step = (
-            may_train and step is not None and (self.store.network.net.training or torch.is_grad_enabled())
-        )
-        if in_step and step and task and task.label == label:
-            return self._as_batch(call, task.run(call, step))
+    def run(self, call: Call, label: int, step: Step | None = None) -> Any:
+        """One task's output. Only the task that is making a training `step` runs on the network's tensors."""
+        if step is not None and step.task.label == label:
+            return self._as_batch(call, step.run(call))
         return self._as_batch(call, call.run(self.prepared(label).module, label))
 
-    def run_mixed(self, call: Call, labels: Tensor, least_width: int, untrained: bool) -> Any:
+    def run_mixed(
+        self, call: Call, labels: Tensor, step: Step | None, least_width: int, untrained: bool
+    ) -> Any:
         """The outputs for a task label per example, with class logits padded to one width.
 
         Args:
@@ -79,13 +72,13 @@ class Dispatcher(threading.local):
         def run(examples: Call, label: int) -> Any:
             # Batch normalisation cannot train on the one example that a mixed batch may leave a task.
             may_train = tasks.count(label) > 1 or len(tasks) == 1
-            return self._padded(examples, label, least_width, untrained, may_train)
+            return self._padded(examples, label, step if may_train else None, least_width, untrained)
 
         return (
             run(call, int(tasks[0])) if len(set(tasks)) == 1 else layouts.in_groups(call, labels, layout, run)
         )
 
-    def _padded(self, call: Call, label: int, least_width: int, untrained: bool, may_train: bool) -> Any:
+    def _padded(self, call: Call, label: int, step: Step | None, least_width: int, untrained: bool) -> Any:
         network, version = self.store.network, self.store.version
         head, task = network.plan.head, version.task(label)
         resizable = self._gives_logits(call)
@@ -96,7 +89,7 @@ class Dispatcher(threading.local):
                     layouts.count(call, network.plan.layout), width or network.first_width
                 )
             return call.run(self.prepared(None).module)
-        output = self.run(call, label, may_train=may_train)
+        output = self.run(call, label, step)
         if resizable and task is not None and task.classes is not None and output.shape[1] < width:
             return pad(output, (0, width - output.shape[1]), value=network.mask_value)
         return output

@@ -15,7 +15,7 @@ from adahat_avalanche.structure.replica import Replica
 from adahat_avalanche.tasks.method import Method, Tensors, unit_factors
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
-TENSOR_FIELDS = "state", "own", "classes", "profile", "no_input"
+TENSOR_FIELDS = "state", "own", "classes", "profile", "empty_batch"
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,9 @@ class FinishedTask:
         width: The number of its head's outputs.
         classes: Flags of shape (width,) on its classes, or None if its targets are not class ids.
         profile: The statistics by which it is inferred.
-        no_input: A batch of no examples, which keeps the input's shape and type, if that is one tensor.
+        empty_batch: A batch of no examples, which keeps the input's shape and type, if that is one tensor.
         fingerprint: A hash by which its training data is known again.
+        settings: Plain attributes of modules that training has changed, as this task knew them.
         learned: The entries of its state that were `nn.Parameter`s, and train on if the task returns.
     """
 
@@ -39,9 +40,10 @@ class FinishedTask:
     width: int
     classes: Tensor | None
     profile: Tensors = field(default_factory=dict)
-    no_input: Tensor | None = None
+    empty_batch: Tensor | None = None
     fingerprint: str | None = None
     learned: Sequence[str] = ()
+    settings: Mapping[str, Any] = field(default_factory=dict)
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "FinishedTask":
         return replace(self, **{name: map_tensors(function, getattr(self, name)) for name in TENSOR_FIELDS})
@@ -62,7 +64,9 @@ class FinishedTask:
         factors = unit_factors(self.method, plan, state, self.method.gates(plan, state, None))
         if factors is not None:
             tensors |= network.gated(tensors, factors, list(plan.layers))
-        replica = network.replica(tensors, absent_classes(self.classes)).isolated(share_hooks=True)
+        replica = network.replica(tensors, absent_classes(self.classes), self.settings).isolated(
+            share_hooks=True
+        )
         nonzero = {name: flags for name, flags in masks.items() if name not in adapted}
         return PreparedTask(replica, nonzero, self.classes)
 

@@ -11,13 +11,15 @@ from adahat_avalanche.tasks.working_copy import load_own
 
 @torch.no_grad()
 def forget(store: TaskStore, label: int) -> None:
-    store.version.finished_task(label)
-    if training := store.version.training:
-        raise RuntimeError(f"Task {training.label} is still in training. Forget a task between tasks.")
+    training = store.version.training
+    if label not in store.version.labels:
+        store.version.finished_task(label)  # Which raises.
+    if training and (training.label != label or store.version.transaction):
+        raise RuntimeError(f"Task {training.label} is still in training. Finish or forget it first.")
     with store.closed():
         others = {other: task for other, task in store.version.finished.items() if other != label}
         version = store.version = replace(
-            store.version, usage=store.usage_of(others.values()), finished=others
+            store.version, usage=store.usage_of(others.values()), finished=others, training=None
         )
         _reset_unclaimed_weights(store)
         # The network still holds the head, the normalisation and the state of whichever task trained last.
@@ -32,7 +34,7 @@ def forget(store: TaskStore, label: int) -> None:
 def _reset_unclaimed_weights(store: TaskStore) -> None:
     """Reset all that no other task claims: the task may have trained more than it kept."""
     network, plan, weights = store.network, store.network.plan, store.network.shared()
-    pretrained = store.usage_of([]).masks(plan)
+    pretrained = store.usage_of().masks(plan)
     claimed = {name: torch.zeros_like(flags) for name, flags in pretrained.items()}
     for task in store.version.finished.values():
         claimed = {name: claimed[name] | flags for name, flags in task.claims(network).masks(plan).items()}

@@ -41,7 +41,11 @@ class Method:
     _by_name: ClassVar[dict[str, type["Method"]]] = {}
 
     def begin(self, task: TaskInTraining) -> Tensors:
-        """The state of a new task. Its `nn.Parameter`s are trained."""
+        """The state of a new task. Its `nn.Parameter`s are trained. It may redraw free shared weights.
+
+        It is also called with the label -1 as `train` starts, if the model holds no state yet, for plugins
+        that list the parameters only once.
+        """
         return {}
 
     def resume(self, state: Tensors) -> Tensors:
@@ -85,7 +89,7 @@ class Method:
         """Factors on the optimizer's update, by parameter. `rates` has each one's highest learning rate.
 
         Without an entry, a weight that another task claims gets 0, and any other 1. A factor above 0 on a
-        claimed weight gives up the guarantee.
+        claimed weight gives up the guarantee. A strategy that has a `rule` uses that instead.
         """
         return {}
 
@@ -104,8 +108,8 @@ class Method:
 Method._by_name["Method"] = Method
 
 
-def described(method: Method) -> dict[str, Any]:
-    """The method as plain data, from which `rebuilt` makes it again."""
+def to_config(method: Method) -> dict[str, Any]:
+    """The method as plain data, from which `from_config` makes it again."""
     try:
         return {"name": type(method).__name__, "settings": json.loads(json.dumps(vars(method)))}
     except TypeError as error:
@@ -129,7 +133,7 @@ def unit_factors(method: Method, plan: Plan, state: Tensors, gates: Tensor | Non
     return gains if gates is None else gates if gains is None else gates * gains
 
 
-def rebuilt(description: Mapping[str, Any]) -> Method:
+def from_config(description: Mapping[str, Any]) -> Method:
     """Only a class that the program has defined can be named, so this runs no code from a file."""
     if description["name"] not in Method._by_name:
         raise ValueError(

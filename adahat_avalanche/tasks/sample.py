@@ -16,10 +16,15 @@ class BatchSample:
         self.batches = list(batches)
         self.steps, self._stride = 0, 1
 
-    def offer(self, batch: Call) -> None:
+    @property
+    def wants_next(self) -> bool:
+        return (self.steps + 1) % self._stride == 0
+
+    def count(self, batch: Call | None) -> None:
+        """Count a step, and keep its batch if it was wanted. The first replaces those from the start."""
         self.steps += 1
-        if self.steps % self._stride == 0:
-            self.batches.append(batch.copy())
+        if batch is not None:
+            self.batches = [*self.batches, batch] if self.steps > 1 else [batch]
             examples = sum(kept.size for kept in self.batches)
             size = sum(tensor.numel() * tensor.itemsize for kept in self.batches for tensor in kept.tensors)
             if len(self.batches) > 3 and (examples > _MOST_EXAMPLES or size > _MOST_BYTES):
@@ -36,7 +41,7 @@ class BatchSample:
         wanted = max(2, _FEW_EXAMPLES // self.batches[0].size)
         return BatchSample(*self.batches[:: max(1, len(self.batches) // wanted)][:wanted]).on(device)
 
-    def no_input(self) -> Tensor | None:
+    def empty_batch(self) -> Tensor | None:
         """A batch of no examples, if the input is one tensor."""
         match self.batches:
             case [Call((Tensor() as x,), kwargs), *_] if not kwargs:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from adahat_avalanche.structure.heads import can_be_head
 from adahat_avalanche.structure.plan import Plan
 from adahat_avalanche.tasks.finished import FinishedTask
-from adahat_avalanche.tasks.method import Tensors, described, rebuilt
+from adahat_avalanche.tasks.method import Tensors, from_config, to_config
 from adahat_avalanche.tasks.store import TaskStore
 from adahat_avalanche.tasks.version import Version
 from adahat_avalanche.tasks.working_copy import as_parameters
@@ -24,6 +24,7 @@ from adahat_avalanche.tasks.working_copy import as_parameters
 STATE_FORMAT = 3
 HEADER = "_extra_state"
 Header = dict[str, Any]
+_PLAIN_FIELDS = "width", "fingerprint", "learned", "settings"
 
 
 def encode(header: Header) -> Tensor:
@@ -40,13 +41,13 @@ def decode(encoded: Tensor) -> Header:
 
 def dump(store: TaskStore) -> tuple[Header, dict[str, Tensor]]:
     """What no module registers. The tensors are copies, so that editing them reaches no finished task."""
-    version, training = store.version, store.version.training
-    tasks = {f"tasks.{label}": task for label, task in version.finished.items()}
+    version, finished, training = store.version, store.finished(), store.version.training
+    tasks = {f"tasks.{label}": task for label, task in finished.items()}
     if training:  # Its other tensors are the network's and the method state's.
-        tasks["training"] = replace(training.as_it_stands(), state={}, own={}, no_input=None)
+        tasks["training"] = replace(training.as_finished(), state={}, own={}, empty_batch=None)
     groups = {"origin": version.origin, "pretrained_weights": version.pretrained_weights}
     for place, task in tasks.items():
-        single = {"classes": task.classes, "no_input": task.no_input}
+        single = {"classes": task.classes, "empty_batch": task.empty_batch}
         groups[place] = {name: tensor for name, tensor in single.items() if tensor is not None}
         groups |= {f"{place}.state": task.state, f"{place}.own": task.own, f"{place}.profile": task.profile}
     tensors = {
@@ -61,7 +62,7 @@ def dump(store: TaskStore) -> tuple[Header, dict[str, Tensor]]:
         tensors |= {key: by_id[id(tensor)] for key, tensor in registered.items() if id(tensor) in by_id}
     header = {
         "plan": asdict(store.network.plan),
-        "tasks": [_entry(label, task) for label, task in version.finished.items()],
+        "tasks": [_entry(label, task) for label, task in finished.items()],
         "training": training and _entry(training.label, tasks["training"]),
         "parameters": [name.replace("/", ".") for name, _ in store.method_state.named_parameters()],
     }
@@ -76,17 +77,23 @@ def restore(store: TaskStore, header: Header, state: Tensors) -> None:
         group, _, name = key.rpartition(".")
         if not key.startswith("net."):
             follows_network = (
-                tensor.is_floating_point() and not group.endswith("profile") and name != "no_input"
+                tensor.is_floating_point() and not group.endswith("profile") and name != "empty_batch"
             )
             dtype = like.dtype if follows_network else None
             groups[group][name.replace("/", ".")] = tensor.detach().to(like.device, dtype, copy=True)
 
     def task_at(place: str, entry: Header) -> FinishedTask:
         state, own, profile = (groups[f"{place}.{part}"] for part in ("state", "own", "profile"))
-        classes, no_input = (groups[place].get(name) for name in ("classes", "no_input"))
-        method, width, fingerprint = rebuilt(entry["method"]), entry["width"], entry["fingerprint"]
+        classes, empty_batch = (groups[place].get(name) for name in ("classes", "empty_batch"))
+        plain = {name: entry[name] for name in _PLAIN_FIELDS}
         return FinishedTask(
-            method, state, own, width, classes, profile, no_input, fingerprint, entry["learned"]
+            from_config(entry["method"]),
+            state,
+            own,
+            classes=classes,
+            profile=profile,
+            empty_batch=empty_batch,
+            **plain,
         )
 
     finished = {entry["label"]: task_at(f"tasks.{entry['label']}", entry) for entry in header["tasks"]}
@@ -126,12 +133,12 @@ def require_fit(net: nn.Module, its_plan: Plan | None, header: Header, state: Te
     if its_plan not in (None, plan):
         raise _from_another_network("its gates are placed differently")
     for entry in filter(None, [*header["tasks"], header["training"]]):
-        rebuilt(entry["method"])
+        from_config(entry["method"])
 
 
 def _entry(label: int, task: FinishedTask) -> Header:
-    plain = {name: getattr(task, name) for name in ("width", "fingerprint", "learned")}
-    return {"label": label, "method": described(task.method), **plain}
+    plain = {name: getattr(task, name) for name in _PLAIN_FIELDS}
+    return {"label": label, "method": to_config(task.method), **plain}
 
 
 def _shapes(state: Mapping[str, Any], head: str | None) -> dict[str, tuple[int, ...] | None]:

@@ -5,8 +5,9 @@ anything. Finished tasks meanwhile read a snapshot. A commit takes from the work
 that no other task claims, and a rollback takes none.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
@@ -17,11 +18,11 @@ from adahat_avalanche.randomness import preserved_randomness
 from adahat_avalanche.structure.calls import Call, map_tensors
 from adahat_avalanche.structure.claims import Claims
 from adahat_avalanche.structure.network import SharedNetwork
-from adahat_avalanche.structure.pretrained import pretrained_claims, pretrained_norms
+from adahat_avalanche.structure.pretrained import PretrainedParts, pretrained_claims, pretrained_norms
 from adahat_avalanche.structure.refusals import same_values
 from adahat_avalanche.structure.trained_parts import trained_parts
 from adahat_avalanche.tasks.finished import FinishedTask, PreparedTask
-from adahat_avalanche.tasks.method import Method, Tensors, described, rebuilt, require_tensors
+from adahat_avalanche.tasks.method import Method, Tensors, require_tensors
 from adahat_avalanche.tasks.sample import BatchSample
 from adahat_avalanche.tasks.training import MethodState, TaskInTraining
 from adahat_avalanche.tasks.version import Transaction, Version
@@ -36,21 +37,22 @@ from adahat_avalanche.tasks.working_copy import (
 
 
 class TaskStore:
-    def __init__(
-        self, network: SharedNetwork, method_state: MethodState, pretrained: list[str] | None
-    ) -> None:
-        self.network, self.method_state = network, method_state
-        self.settled_pretrained = pretrained  # None until training begins: weights may yet be loaded.
-        self.version = Version(pretrained_claims(network.plan, pretrained or []).to(network.device))
-        self.probe = network.new_zeros(0)  # Of the type and device that the stored tasks have.
+    """The current `Version` of a network's tasks, and the operations that replace it."""
+
+    copied_in: TaskInTraining | None = None  # In a copy of a model, the task that it was training.
+
+    def __init__(self, network: SharedNetwork, method_state: MethodState, parts: PretrainedParts) -> None:
+        self.network, self.method_state, self.pretrained_parts = network, method_state, parts
+        self.version = Version(pretrained_claims(network.plan, parts.names or []).to(network.device))
+        self.dtype_marker = network.new_zeros(0)  # Of the type and device that the stored tasks have.
 
     @property
     def pretrained(self) -> list[str]:
-        settled = self.settled_pretrained
-        return trained_parts(self.network.net, self.network.plan) if settled is None else settled
+        names = self.pretrained_parts.names
+        return trained_parts(self.network.net, self.network.plan) if names is None else names
 
-    def usage_of(self, tasks: Iterable[FinishedTask]) -> Claims:
-        """The sum of these tasks' claims and the pretrained layers'."""
+    def usage_of(self, tasks: Iterable[FinishedTask] = ()) -> Claims:
+        """The sum of the pretrained layers' claims and these tasks'."""
         pretrained = pretrained_claims(self.network.plan, self.pretrained).to(self.network.device)
         return sum((task.claims(self.network) for task in tasks), pretrained)
 
@@ -59,8 +61,8 @@ class TaskStore:
         while True:
             version, shared = self.version, self.network.shared()
             if version.training and version.training.label == label:
-                return version.training.as_it_stands().prepare(self.network, shared)
-            if version.transaction and not version.transaction.forgets:
+                return version.training.as_finished().prepare(self.network, shared)
+            if version.transaction and not version.transaction.moves_claimed:
                 shared = {
                     n: _ReadSnapshot.apply(t, shared[n]) for n, t in version.transaction.snapshot.items()
                 }
@@ -69,16 +71,19 @@ class TaskStore:
                     self.network, {**shared, **version.pretrained_weights}
                 )
             else:
-                prepared = version.finished_task(label).prepare(self.network, shared)
+                task = version.finished_task(label)
+                if version.transaction:
+                    task = replace(task, settings={**version.transaction.settings, **task.settings})
+                prepared = task.prepare(self.network, shared)
             if version.transaction or self.version is version:  # Or training began while it was being read.
                 return prepared
 
     def open(self) -> None:
         """Begin a transaction, unless one is open."""
-        if self.settled_pretrained is None:
-            self.settled_pretrained = self.pretrained
-            self.version = replace(self.version, usage=self.usage_of([]))
         if self.version.transaction is None:
+            if not self.version.labels:
+                self.pretrained_parts.names = self.pretrained
+                self.version = replace(self.version, usage=self.usage_of())
             self._publish(self.version, copied(self.network.shared()))
 
     def close(self) -> None:
@@ -88,7 +93,7 @@ class TaskStore:
             self._revert(self._edited_constants(transaction))
             if not self._is_finite():
                 self.roll_back()
-            self.version = replace(self.version, transaction=None)
+            self.version = replace(self.version, finished=self.finished(), transaction=None)
 
     @contextmanager
     def closed(self) -> Iterator[None]:
@@ -100,8 +105,8 @@ class TaskStore:
         finally:
             if transaction is not None:
                 self.open()
-            if transaction is not None and transaction.forgets:
-                self.allow_forgetting()
+            if transaction is not None and transaction.moves_claimed:
+                self.unfreeze_claimed()
 
     @torch.no_grad()
     def begin(
@@ -120,7 +125,7 @@ class TaskStore:
         if version.training and version.training.label != label:
             raise RuntimeError(f"Task {version.training.label} is still in training. Finish it first.")
         origin = version.origin if version.labels else origin_of(network, classes, version.origin)
-        earlier = version.training.as_it_stands() if version.training else version.finished.get(label)
+        earlier = version.training.as_finished() if version.training else version.finished.get(label)
         if earlier and type(earlier.method) is not type(method):
             method = earlier.method  # No other could read its state.
         task = self.new_task(label, method, version)
@@ -157,57 +162,56 @@ class TaskStore:
         if label in version.finished:
             others, usage = others - 1, self.usage_of(t for n, t in version.finished.items() if n != label)
         norms = pretrained_norms(self.network.net, self.pretrained)
-        pretrained = self.usage_of([])
+        pretrained = self.usage_of()
         return TaskInTraining(
             label, method, self.network, self.method_state, usage, pretrained, others, norms
         )
 
-    def allow_forgetting(self) -> None:
+    def unfreeze_claimed(self) -> None:
         """Let the task in training move the weights that others claim."""
         version, transaction = self.version, self._transaction
-        pretrained = (
-            name for name, flags in self.usage_of([]).masks(self.network.plan).items() if flags.any()
-        )
+        pretrained = (name for name, flags in self.usage_of().masks(self.network.plan).items() if flags.any())
         kept = version.pretrained_weights or {name: transaction.snapshot[name] for name in pretrained}
         self.version = replace(
-            version, transaction=replace(transaction, forgets=True), pretrained_weights=kept
+            version, transaction=replace(transaction, moves_claimed=True), pretrained_weights=kept
         )
 
-    def require_sound(self, task: TaskInTraining) -> None:
-        """Make the working copy what a commit would take. If that is unsound, roll back and raise."""
-        self.revert_claimed_weights()
-        if not self._is_finite():
-            self.roll_back()
-            raise FloatingPointError(
-                f"Task {task.label} ended with weights that are not finite. The model is as it was before "
-                "this task. Lower the learning rate, or clip the gradients."
-            )
-        if edited := self._edited_constants(self._transaction):
-            self.roll_back()
-            raise RuntimeError(
-                f"Training task {task.label} changed {', '.join(edited)}, which all tasks share and which "
-                "did not change on the example input. The model is as it was before this task. Give "
-                "GatedModel an `example_input` that changes them, or keep them constant."
-            )
-
-    def commit(self, task: TaskInTraining) -> None:
-        """Store the task in training as a finished one."""
-        version, method = self.version, rebuilt(described(task.method))  # Out of the user's reach, too.
-        state = require_tensors(method, "finish", task.method.finish(task))
+    def commit(self, take_statistics: Callable[[], None]) -> None:
+        """Store the task in training as a finished one. If it is unsound, roll back and raise."""
+        task = self.version.training
+        assert task is not None
+        self._require_sound(task)
+        take_statistics()
+        state = require_tensors(task.method, "finish", task.method.finish(task))
         learned = [name for name, tensor in task.state.items() if isinstance(tensor, nn.Parameter)]
-        stored = replace(task.as_it_stands(), method=method, state=state, learned=learned)
-        stored = stored.map(lambda tensor: tensor.detach().clone())
-        usage, finished = task.usage + stored.claims(self.network), {**version.finished, task.label: stored}
-        self._publish(
-            replace(version, usage=usage, finished=finished, training=None), self.committed_weights()
-        )
+        stored = replace(task.as_finished(), method=deepcopy(task.method), state=state, learned=learned)
+        settings = {name: new for name, (_, new) in self._edited_settings().items()}
+        stored = replace(stored.map(lambda tensor: tensor.detach().clone()), settings=settings)
+        usage, finished = task.usage + stored.claims(self.network), {**self.finished(), task.label: stored}
+        version = replace(self.version, usage=usage, finished=finished, training=None)
+        self._publish(version, self.committed_weights())
+        task.committed = True
         load_own(self.network, version.origin if self.pretrained else {})
+
+    def drop_if_untrained(self, task: TaskInTraining) -> None:
+        """Roll back a task that failed before its first step, so that it claims nothing."""
+        if self.version.transaction and self.version.training is task and not task.sample.steps:
+            self.roll_back()
+
+    def finished(self) -> Mapping[int, FinishedTask]:
+        """The finished tasks, each with the old values of the settings that this transaction has changed."""
+        tasks, old = self.version.finished, {name: old for name, (old, _) in self._edited_settings().items()}
+        return (
+            {n: replace(task, settings={**old, **task.settings}) for n, task in tasks.items()}
+            if old
+            else tasks
+        )
 
     def roll_back(self) -> None:
         transaction = self._transaction
         self._revert(transaction.snapshot)
         transaction.savepoint.restore()
-        self.version = replace(transaction.version, transaction=replace(transaction, forgets=False))
+        self.version = replace(transaction.version, transaction=replace(transaction, moves_claimed=False))
 
     @torch.no_grad()
     def committed_weights(self) -> dict[str, Tensor]:
@@ -221,9 +225,9 @@ class TaskStore:
 
     def frozen(self) -> dict[str, Tensor]:
         """Flags on the shared weights that must not change, in shapes that broadcast against them."""
-        version, forgets = self.version, self._transaction.forgets
+        version, moves_claimed = self.version, self._transaction.moves_claimed
         flags = (version.training or version).usage.masks(self.network.plan)
-        return {name: torch.zeros_like(mask) for name, mask in flags.items()} if forgets else flags
+        return {name: torch.zeros_like(mask) for name, mask in flags.items()} if moves_claimed else flags
 
     @torch.no_grad()
     def revert_claimed_weights(self) -> None:
@@ -239,19 +243,43 @@ class TaskStore:
         finished = {label: task.map(function) for label, task in version.finished.items()}
         origin, pretrained = map_tensors(function, (version.origin, version.pretrained_weights))
         if (task := version.training) is not None:
-            task.usage, task.pretrained, task.narrowing = task.usage.to(device), self.usage_of([]), {}
+            task.usage, task.pretrained, task.narrowing = task.usage.to(device), self.usage_of(), {}
             task.classes, task.profile = map_tensors(function, (task.classes, task.profile))
         self.version = Version(version.usage.to(device), finished, task, None, origin, pretrained)
-        self.probe = function(self.probe)
+        self.dtype_marker = function(self.dtype_marker)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self.close()  # No strategy is training a copy.
+        self.copied_in = self.version.training
 
     @property
     def _transaction(self) -> Transaction:
         assert self.version.transaction is not None
         return self.version.transaction
+
+    def _require_sound(self, task: TaskInTraining) -> None:
+        self.revert_claimed_weights()
+        if not self._is_finite():
+            self.roll_back()
+            raise FloatingPointError(
+                f"Task {task.label} ended with weights that are not finite. This training of the task is "
+                "undone. Lower the learning rate, or clip the gradients."
+            )
+        if edited := self._edited_constants(self._transaction):
+            self.roll_back()
+            raise RuntimeError(
+                f"Training task {task.label} changed {', '.join(edited)}, which all tasks share and which "
+                "did not change on the example input. This training of the task is undone. Give GatedModel "
+                "an `example_input` that changes them, or keep them constant."
+            )
+
+    def _edited_settings(self) -> dict[str, tuple[Any, Any]]:
+        """The old and the new value of each."""
+        if (transaction := self.version.transaction) is None:
+            return {}
+        old, new = transaction.settings, self.network.settings()
+        return {name: (old[name], new[name]) for name, _ in old.items() - new.items() if name in new}
 
     def _hold_new_state(self, task: TaskInTraining) -> None:
         method = task.method
@@ -269,7 +297,9 @@ class TaskStore:
 
     def _publish(self, version: Version, snapshot: Tensors) -> None:
         version, savepoint = replace(version, transaction=None), Savepoint(self.network, self.method_state)
-        self.version = replace(version, transaction=Transaction(version, snapshot, savepoint))
+        self.version = replace(
+            version, transaction=Transaction(version, snapshot, self.network.settings(), savepoint)
+        )
 
     @torch.no_grad()
     def _revert(self, names: Iterable[str]) -> None:

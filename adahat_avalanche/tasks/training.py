@@ -17,6 +17,7 @@ from adahat_avalanche.structure.claims import Claims
 from adahat_avalanche.structure.live_rows import live_rows, reachable_rows
 from adahat_avalanche.structure.network import SharedNetwork
 from adahat_avalanche.structure.plan import Layer, Plan
+from adahat_avalanche.structure.replica import Replica
 from adahat_avalanche.tasks.finished import FinishedTask, absent_classes
 from adahat_avalanche.tasks.method import Method, Progress, Tensors, unit_factors
 from adahat_avalanche.tasks.sample import BatchSample
@@ -34,22 +35,6 @@ class MethodState(nn.Module):
         parameters = {key: tensor for key, tensor in keyed.items() if isinstance(tensor, nn.Parameter)}
         buffers = {key: tensor for key, tensor in keyed.items() if key not in parameters}
         vars(self).update(_parameters=parameters, _buffers=buffers)
-
-
-@dataclass
-class Step:
-    """One batch of training. Its first forward pass leaves the gates here, for the penalty to share."""
-
-    progress: Progress
-    gates: Tensor | None = None
-    started: bool = False
-    _penalty: Tensor | None = None
-
-    def penalty(self, task: "TaskInTraining") -> Tensor | None:
-        if self._penalty is None:
-            gates = self.gates if self.started else task.method.gates(task.plan, task.state, self.progress)
-            self._penalty = task.method.penalty(task, gates)
-        return self._penalty
 
 
 @dataclass
@@ -84,6 +69,7 @@ class TaskInTraining:
     fingerprint: str | None = None
     refreshed_at: int | None = None  # The step at which its statistics were last taken.
     narrowing: dict[str, Narrowing] = field(default_factory=dict)
+    committed: bool = False
 
     @property
     def plan(self) -> Plan:
@@ -101,14 +87,14 @@ class TaskInTraining:
     @property
     def parameters(self) -> list[Tensor]:
         """Those that the user's optimizer cannot know of: the head's, and the method's."""
-        return [*self.network.head().values(), *self.method_state.parameters()]
+        head = {} if self.network.head_is_fixed else self.network.head()
+        return [*head.values(), *self.method_state.parameters()]
 
-    def run(self, call: Call, step: Step) -> Any:
-        """The forward pass of a training step."""
+    def replica(self, progress: Progress, gates: Tensor | None) -> Replica:
+        """The network as a training step runs it."""
         plan, state = self.plan, self.state
-        gates = self.method.gates(plan, state, step.progress)
         factors = unit_factors(self.method, plan, state, gates)
-        tensors = {**self.method.weights(plan, self.shared, state, step.progress)}
+        tensors = {**self.method.weights(plan, self.shared, state, progress)}
         tensors |= self.network.head(self.width)
         on_inputs, on_weights = self._gated_layers
         if factors is not None:
@@ -116,42 +102,38 @@ class TaskInTraining:
         replica = self.network.replica(tensors, absent_classes(self.classes))
         for name in self.frozen_norms:
             replica.modules[name].training = False
-        if not step.started and call.part is None and torch.is_grad_enabled():
-            step.started, step.gates = True, gates
-            self.sample.offer(call)
-            self.trained_norms = [name for name in self._norms if replica.modules[name].training]
         if factors is not None:
             gate_inputs(replica, on_inputs, plan.by_gate(factors))
         narrow(replica, self.narrowing)
         use_centre_taps(replica.modules.values())
-        return replica.run(call, self.label)
+        return replica
 
-    def as_it_stands(self) -> FinishedTask:
+    def as_finished(self) -> FinishedTask:
         """The task as a finished one, but on the tensors that it goes on training."""
         own = self.network.per_task() | self.network.head(self.width)
-        no_input, fingerprint = self.sample.no_input(), self.fingerprint
+        empty_batch, fingerprint = self.sample.empty_batch(), self.fingerprint
         return FinishedTask(
-            self.method, self.state, own, self.width, self.classes, self.profile, no_input, fingerprint
+            self.method, self.state, own, self.width, self.classes, self.profile, empty_batch, fingerprint
         )
 
     def live_rows(self, units: Tensor) -> Tensor:
         """Flags of shape (sum(plan.row_counts),) on the rows that reach the output through these units."""
         with preserved_randomness():
             weights, batches = self.network.shared(), self.sample.few(self.network.device)
-            return live_rows(self.plan, weights, batches, partial(self._outputs, self.as_it_stands(), units))
+            return live_rows(self.plan, weights, batches, partial(self._outputs, self.as_finished(), units))
 
     def reachable_rows(self, units: Tensor) -> Tensor:
         """Flags on the rows that could come to reach the output through these units, as weights change."""
         # Running statistics would take a row that is left out to have no variance, and hand that on.
         if units.all() or not all(isinstance(own, nn.Parameter) for own in self.network.per_task().values()):
             return units.new_ones(sum(self.plan.row_counts))
-        ungated = replace(self.as_it_stands(), method=Method())
+        ungated = replace(self.as_finished(), method=Method())
         runs = (partial(self._outputs, ungated, opened) for opened in (units, units | True))
         with preserved_randomness():
             batches = self.sample.few(self.network.device)
             return reachable_rows(self.plan, self.network.shared(), batches, *runs)
 
-    def skip_needless_work(self, frozen: Tensors) -> None:
+    def plan_narrowing(self, frozen: Tensors) -> None:
         """Compute neither what the method cannot reach, nor gradients for the weights flagged `frozen`."""
         if (reachable := self.method.reachable(self)) is not None:
             # A gate that multiplies a weight gets its own gradient from that weight's.
@@ -161,7 +143,8 @@ class TaskInTraining:
             self.narrowing = plan_narrowing(replica, reachable.masks(self.plan), learning)
 
     @cached_property
-    def _norms(self) -> list[str]:
+    def norms(self) -> list[str]:
+        """The names of the layers that have running statistics."""
         return [name.rpartition(".")[0] for name in self.plan.per_task if name.endswith(".running_mean")]
 
     @cached_property
@@ -180,3 +163,29 @@ class TaskInTraining:
                     module.training, module.dropout = True, 0.0
             outputs = [batch.copy().run(replica.module, self.label) for batch in batches]
         return torch.cat([t.flatten() for t in tensors_in(outputs) if t.is_floating_point()])
+
+
+@dataclass
+class Step:
+    """One batch of training. Its first forward pass leaves the gates here, for the penalty to share."""
+
+    task: TaskInTraining
+    progress: Progress
+    _gates: list[Tensor | None] = field(default_factory=list)
+
+    def run(self, call: Call) -> Any:
+        task, is_first = self.task, not self._gates and call.part is None and torch.is_grad_enabled()
+        gates = task.method.gates(task.plan, task.state, self.progress)
+        kept = call.copy() if is_first and task.sample.wants_next else None  # The network may overwrite it.
+        output = (replica := task.replica(self.progress, gates)).run(call, task.label)
+        if is_first:  # Only now, so that a batch that fails leaves no trace.
+            self._gates.append(gates)
+            task.sample.count(kept)
+            task.trained_norms = [name for name in task.norms if replica.modules[name].training]
+        return output
+
+    @cached_property
+    def penalty(self) -> Tensor | None:
+        task = self.task
+        gates = self._gates[0] if self._gates else task.method.gates(task.plan, task.state, self.progress)
+        return task.method.penalty(task, gates)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from operator import attrgetter
+from typing import Any
 
 from adahat_avalanche.structure.claims import Claims
 from adahat_avalanche.tasks.finished import FinishedTask
@@ -21,7 +22,7 @@ class Version:
         training: A task that has begun and is not finished. Without a transaction, it waits to train on.
         transaction: There for as long as a strategy's `train` runs.
         origin: The `per_task` tensors before any task. On a pretrained network, each task starts from them.
-        pretrained_weights: A copy of those, once a task may have moved them.
+        pretrained_weights: The pretrained weights as they came, kept once a task may have moved them.
     """
 
     usage: Claims
@@ -48,7 +49,7 @@ class Version:
         if label not in self.finished:
             raise ValueError(
                 f"Task {label} has not been trained; the trained tasks are {list(self.finished)}. Train it "
-                "with a HAT strategy, or with a TaskGatesPlugin in another strategy."
+                "with one of this library's strategies, or with its plugins in another strategy."
             )
         return self.finished[label]
 
@@ -59,11 +60,13 @@ class Transaction:
 
     Args:
         snapshot: The shared tensors, which finished tasks read.
-        forgets: Whether the task in training may move claimed weights, as under AdaHAT. Finished tasks then
-            read the working copy, and a commit takes all of it.
+        settings: The modules' plain attributes, which they read too.
+        moves_claimed: Whether the task in training may move claimed weights, as under AdaHAT. Finished
+            tasks then read the working copy, and a commit takes all of it.
     """
 
     version: Version
     snapshot: Tensors
+    settings: Mapping[str, Any]
     savepoint: Savepoint
-    forgets: bool = False
+    moves_claimed: bool = False

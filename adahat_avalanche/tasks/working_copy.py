@@ -12,7 +12,7 @@ from adahat_avalanche.tasks.training import MethodState
 
 
 class Savepoint:
-    """Those tensors as they are now, to go back to if the task's training fails."""
+    """A copy of the head, the normalisation and the method's state, for a rollback."""
 
     def __init__(self, network: SharedNetwork, method_state: MethodState) -> None:
         self._network, self._method_state = network, method_state
@@ -53,7 +53,7 @@ def load_own(network: SharedNetwork, own: Tensors) -> None:
 
 
 def origin_of(network: SharedNetwork, classes: Sequence[int] | None, earlier: Tensors) -> dict[str, Tensor]:
-    """The tensors that tasks start from. A head that scores no classes is one: it may be pretrained too."""
+    """The tensors that tasks start from. They include a head that is no classifier: it may be pretrained."""
     return {**copied(network.head() if classes is None else {}), **earlier, **copied(network.per_task())}
 
 

@@ -276,4 +276,4 @@ def test_an_interrupted_task_that_another_one_ends_keeps_its_own_input_shape():
     with pytest.raises(KeyboardInterrupt):
         strategy.train(first)
     strategy.train(second)
-    assert [strategy.model.store.version.finished[task].no_input.shape[2] for task in (0, 1)] == [5, 7]
+    assert [strategy.model.store.version.finished[task].empty_batch.shape[2] for task in (0, 1)] == [5, 7]

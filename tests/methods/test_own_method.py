@@ -198,3 +198,10 @@ def test_a_checkpoint_of_a_method_that_is_not_defined_says_so_and_loads_nothing(
 def test_a_method_that_returns_the_wrong_thing_is_told_so(name, wrong, message):
     with pytest.raises((TypeError, ValueError), match=message):
         using(type("Wrong", (Method,), {name: wrong})()).train(STREAM[0])
+
+
+def test_a_task_keeps_its_class_when_another_of_that_name_is_defined():
+    strategy = using(type("Twice", (LowRank,), {})())
+    type("Twice", (Method,), {})
+    strategy.train(STREAM[:2])
+    assert not torch.equal(strategy.model.for_task(1)[0].weight, strategy.model.net[0].weight)

@@ -123,3 +123,15 @@ def test_the_verdict_is_shown_follows_loaded_weights_and_is_fixed_once_training_
     strategy.save(tmp_path / "saved.pt")
     loaded.load(tmp_path / "saved.pt")
     assert model.pretrained == loaded.model.pretrained == ["0"]
+
+
+def test_a_small_normalised_network_is_known_by_its_statistics():
+    blocks = [(nn.Conv2d(a, b, 3), nn.BatchNorm2d(b), nn.ReLU()) for a, b in [(1, 4), (4, 4)]]
+    backbone = nn.Sequential(nn.Unflatten(1, (1, 8, 8)), *blocks[0], *blocks[1], nn.Flatten())
+    assert verdict(fitted(nn.Sequential(backbone, nn.Linear(64, 10)))[0]) == [""]
+
+
+def test_a_strategys_flag_decides_for_a_model_that_was_not_told():
+    model = GatedModel(nn.Sequential(trained_backbone(inputs=12), nn.Linear(64, 3)), PROBE)
+    build(HAT, model, pretrained=False).train(benchmark_of().train_stream[0])
+    assert model.pretrained == []

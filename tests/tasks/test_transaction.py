@@ -310,3 +310,69 @@ def test_a_state_is_loaded_whole_after_another_strategy_failed():
         strategy.train(STREAM[1])
     strategy.model.load_state_dict(state)
     assert (strategy.model.active_task, answers(strategy.model, kept)) == (None, kept)
+
+
+@pytest.mark.parametrize("spoil", [lambda x: x[:, :11], lambda x: x.double()], ids=["shape", "type"])
+@pytest.mark.parametrize("kind", [HAT, RationedHAT])
+def test_an_experience_that_does_not_fit_leaves_no_trace(kind, spoil, tmp_path):
+    (strategy, kept), (x, y) = after_one_task(kind), blobs(1)
+    with pytest.raises(RuntimeError):
+        strategy.train(benchmark_of([(spoil(x), y)], [1]).train_stream)
+    assert strategy.model.active_task is None
+    strategy.save(tmp_path / "saved.pt")
+    strategy.train(STREAM[2])
+    assert (strategy.model.tasks, answers(strategy.model, kept)) == ([0, 2], kept)
+
+
+def test_an_unfinished_task_can_be_forgotten():
+    strategy, kept = after_one_task()
+    with plugged_in(strategy, on("after_update", fail)), pytest.raises(PluginError):
+        strategy.train(STREAM[1])
+    strategy.model.forget(1)
+    strategy.train(STREAM[2])
+    assert (strategy.model.tasks, answers(strategy.model, kept)) == ([0, 2], kept)
+
+
+def test_a_setting_that_a_plugin_anneals_stays_what_it_was_for_each_task(tmp_path):
+    def leaky():
+        return torch.nn.Sequential(torch.nn.Linear(12, 32), torch.nn.LeakyReLU(), torch.nn.Linear(32, 3))
+
+    def anneal(strategy):
+        strategy.model[1].negative_slope += 0.1
+        strategy.save(tmp_path / "saved.pt")
+        loaded = build(net=leaky())
+        loaded.load(tmp_path / "saved.pt")
+        assert answers(strategy.model, kept) == answers(loaded.model, kept) == kept
+
+    strategy, kept = after_one_task(net=leaky())
+    strategy.plugins.append(on("after_training_epoch", anneal))
+    for task in (1, 2):
+        strategy.train(STREAM[task])
+        kept |= answers(strategy.model, [task])
+    slopes = [strategy.model.for_task(task)[1].negative_slope for task in range(3)]
+    assert slopes == pytest.approx([0.01, 0.21, 0.41])
+
+
+@pytest.mark.parametrize("event", ["before_eval", "after_eval_forward", "after_eval"])
+def test_a_failed_evaluation_in_another_strategy_leaves_the_model_as_it_was(event):
+    strategy, _ = foreign(Naive)
+    with plugged_in(strategy, on(event, fail)), pytest.raises(PluginError):
+        strategy.eval(BENCHMARK.test_stream)
+    with pytest.raises(ValueError, match="Task 7 has not been trained"):
+        strategy.model(PROBE, torch.full((6,), 7))
+
+
+def test_evaluating_with_inferred_tasks_does_not_change_how_the_model_trains():
+    strategy, _ = after_one_task()
+    build(net=strategy.model, infer_tasks=True).eval(BENCHMARK.test_stream[0])
+    strategy.train(STREAM[3])
+    assert strategy.model.tasks == [0, 3]
+
+
+def test_a_checkpoint_is_not_loaded_while_a_task_trains(tmp_path):
+    strategy, kept = after_one_task()
+    strategy.save(tmp_path / "saved.pt")
+    strategy.plugins.append(on("after_update", lambda s: s.load(tmp_path / "saved.pt")))
+    with pytest.raises(RuntimeError, match="cannot be loaded while a task trains"):
+        strategy.train(STREAM[1])
+    assert answers(strategy.model, kept) == kept

@@ -1,0 +1,99 @@
+"""One task's training on one experience."""
+
+import math
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from operator import length_hint
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from adahat_avalanche.model import GatedModel
+from adahat_avalanche.plugins.routing import TrainingLabels
+from adahat_avalanche.plugins.streams import Piece
+from adahat_avalanche.structure.calls import Call
+from adahat_avalanche.tasks.method import Progress
+from adahat_avalanche.tasks.training import Step, TaskInTraining
+
+
+class TaskRun:
+    """Follows the batches, answers this thread's calls of the model, and acts around the optimizer's steps.
+
+    Args:
+        companion: An optimizer for the parameters that the strategy's own cannot step.
+
+    Attributes:
+        step: The batch that is between its forward pass and its update, if any.
+        before_step, after_step: Called within `optimizer.step()`, so after any clipping and unscaling.
+        scope: Closing it undoes all that the run has set up.
+    """
+
+    def __init__(
+        self, strategy: Any, task: TaskInTraining, piece: Piece, companion: Optimizer | None
+    ) -> None:
+        self.task, self.piece, self.companion = task, piece, companion
+        self._strategy, self.model, self.optimizer = strategy, strategy.model, strategy.optimizer
+        self._labels = TrainingLabels(task.label, strategy)
+        self._batch: int | None = None  # The number of batches so far, within an epoch.
+        self._batches = 0
+        self._progress: Progress | None = None  # Of the gradients that the optimizer has yet to apply.
+        self._depth = 0  # An optimizer's hooks fire twice where a subclass's step calls its parent's.
+        self.step: Step | None = None
+        self.before_step: list[Callable[[], None]] = [self._prepare_state]
+        self.after_step: list[Callable[[], None]] = [self._settle_state]
+        self.scope = ExitStack()
+        self.scope.callback(self.after_step.clear)  # Which may hold copies of the weights.
+        self.scope.callback(self.before_step.clear)
+        self.scope.callback(self.model.store.drop_if_untrained, task)
+        self.scope.enter_context(self.model.routed_by(self))
+        self.scope.enter_context(strategy.optimizer.register_step_pre_hook(partial(self._on_step, 1)))
+        self.scope.enter_context(strategy.optimizer.register_step_post_hook(partial(self._on_step, -1)))
+
+    def __call__(self, model: GatedModel, call: Call, labels: Any) -> Any:
+        choose = self._labels.between_epochs if self._batch is None else self._labels.of_batch
+        learns = model.net.training or torch.is_grad_enabled()  # A metric's call does neither.
+        return model.answer(call, choose(model, call, labels), self.step if learns else None)
+
+    def begin_epoch(self) -> None:
+        self._batch = 0
+
+    def begin_step(self) -> None:
+        strategy, piece = self._strategy, self.piece
+        if not self._batch:  # By now every plugin has had its chance to replace the loader.
+            usual = math.ceil(len(strategy.adapted_dataset) / strategy.train_mb_size)
+            self._batches = length_hint(strategy.dataloader, usual)
+        self._batch = (self._batch or 0) + 1
+        # Batches whose gradients are accumulated share one progress, since the method sees only their sum.
+        if self._progress is None or all(p.grad is None for p in self.model.method_state.parameters()):
+            batch, batches = (piece.number - 1) * self._batches + self._batch, piece.count * self._batches
+            self._progress = Progress(
+                batch, batches, strategy.clock.train_exp_epochs + 1, strategy.train_epochs
+            )
+        self.step = Step(self.task, self._progress)
+
+    def end_step(self) -> None:
+        self.step = None
+
+    def end_epoch(self) -> None:
+        self.step = self._batch = None
+
+    def _on_step(self, change: int, *_: Any) -> None:
+        self._depth += change
+        # An interrupt can leave an earlier run's hooks behind.
+        if self._depth == max(change, 0) and self.model.router is self:
+            with torch.no_grad():
+                for action in self.before_step if self._depth else self.after_step:
+                    action()
+
+    def _prepare_state(self) -> None:
+        if self._progress is not None:
+            self.task.method.before_step(self.task.state, self._progress)
+        if self.companion is not None:
+            self.companion.step()
+            self.companion.zero_grad()
+
+    def _settle_state(self) -> None:
+        self.task.method.after_step(self.task.state)
+        self._progress = None
