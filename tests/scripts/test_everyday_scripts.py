@@ -47,7 +47,7 @@ def test_a_frozen_head_stays_as_it_is(kind):
     net = mlp()
     fixed = net[4].requires_grad_(False).weight.clone()
     train_and_check_others_stay(strategy := build(kind, net, train_epochs=8), STREAM)
-    assert torch.equal(strategy.model.for_task(1)[4].weight, fixed)
+    assert torch.equal(net[4].weight, fixed)
     assert accuracy(strategy, STREAM[1]) > 0.9
 
 
