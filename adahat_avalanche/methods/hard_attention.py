@@ -55,7 +55,7 @@ class HardAttention(Method):
 
     def penalty(self, task: TaskInTraining, gates: Tensor | None) -> Tensor | None:
         assert gates is not None
-        return equations.network_sparsity(gates, equations.free_unit_shares(task.usage.units))
+        return equations.network_sparsity(gates, task.usage.free_unit_shares)
 
     def before_step(self, state: Tensors, progress: Progress) -> None:
         embedding = state["embedding"]

@@ -93,8 +93,10 @@ class EvaluationRouter:
         if ids is None or head is None:
             return 0
         width = 1 + max([int(ids.max()), *self._last_class])
+        if width <= max(head.width, model.store.version.widest_head):
+            return width
         tasks = map(model.store.version.task, model.known_train_tasks_labels)
-        has_classes = width <= head.width or any(task and task.classes is not None for task in tasks)
+        has_classes = any(task and task.classes is not None for task in tasks)
         return width if has_classes or scores_classes(self._strategy, ids) else 0
 
 

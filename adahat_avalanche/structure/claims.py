@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from adahat_avalanche.equations import importance, summative_attention
+from adahat_avalanche.equations import free_unit_shares, importance, summative_attention
 from adahat_avalanche.structure.plan import Plan
 
 
@@ -43,6 +44,10 @@ class Claims:
         rows, units = summative_attention(self.rows, other.rows), summative_attention(self.units, other.units)
         weights = {name: self.weights.get(name, 0.0) + mask for name, mask in other.weights.items()}
         return Claims(rows, units, {**self.weights, **weights})
+
+    @cached_property
+    def free_unit_shares(self) -> Tensor:
+        return free_unit_shares(self.units)
 
     def per_weight(self, plan: Plan) -> dict[str, Tensor]:
         """The flag or count of every shared weight and bias, in a shape that broadcasts against it."""
