@@ -30,7 +30,7 @@ from adahat_avalanche import HAT, RationedHAT
 
 MINILM, DISTILGPT2 = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2"
 KINDS = {"hat": HAT, "rationed-hat": RationedHAT, "copies": Naive}
-RATES = {"hat": 1e-2, "rationed-hat": 3e-3, "copies": 1e-4}  # Chosen with --validation on the first domain.
+RATES = {"hat": 1e-2, "rationed-hat": 3e-3, "copies": 1e-4}  # Checked with --validation on the first domain.
 
 
 class OwnLoss:
