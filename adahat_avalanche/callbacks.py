@@ -10,7 +10,6 @@ from avalanche.training.plugins import EvaluationPlugin
 from avalanche.training.templates import BaseTemplate, SupervisedTemplate
 
 from adahat_avalanche.adapters.adapter import adapter_of, callback_of
-from adahat_avalanche.progress_bars import paced
 
 
 def _listens(listener: Any, event: str) -> bool:
@@ -62,20 +61,18 @@ class _OuterCallbacks(BaseTemplate):
 
 class LeanCallbacks(SupervisedTemplate, _OuterCallbacks):
     """Avalanche's evaluator copies the experience at each callback, even one that no metric or logger
-    implements. On a small network that is a tenth of the step."""
+    implements. On a small network that is a twentieth of a run."""
 
     _surveyed: list[Any] | None = None
     _listeners: dict[str, list[Any]]
 
     def training_epoch(self, **kwargs: Any) -> None:
         self._surveyed = None  # Metrics and loggers may have been added since the last one.
-        with paced(self.evaluator):
-            super().training_epoch(**kwargs)
+        super().training_epoch(**kwargs)
 
     def eval_epoch(self, **kwargs: Any) -> None:
         self._surveyed = None
-        with paced(self.evaluator):
-            super().eval_epoch(**kwargs)
+        super().eval_epoch(**kwargs)
 
     _before_train_dataset_adaptation = _trigger_all("before_train_dataset_adaptation")
     _after_train_dataset_adaptation = _trigger_all("after_train_dataset_adaptation")

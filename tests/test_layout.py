@@ -25,7 +25,7 @@ LAYERS = {
         ["protection", "tasks"],
         ["kernels"],
         ["structure"],
-        ["axes", "data", "equations", "progress_bars", "scores", "signatures"],
+        ["axes", "data", "equations", "scores", "signatures"],
         ["files", "randomness", "validation"],
     ],
     "adahat_avalanche.experiments": [

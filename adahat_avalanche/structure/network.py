@@ -90,11 +90,13 @@ class SharedNetwork:
                 setattr(linear, name, nn.Parameter(values))
         _note_width(linear)
 
-    def gated(self, tensors: Mapping[str, Tensor], gates: Tensor, layers: list[Layer]) -> dict[str, Tensor]:
+    def gated(
+        self, tensors: Mapping[str, Tensor], gates: Tensor, layers: list[Layer], multiply: Any = torch.mul
+    ) -> dict[str, Tensor]:
         """The weights of these layers and of the head, with each column multiplied by its unit's gate."""
         by_name, head = self.plan.by_gate(gates), self.plan.head
         products = {
-            layer.weight: tensors[layer.weight] * layer.on_columns(by_name[layer.gate])
+            layer.weight: multiply(tensors[layer.weight], layer.on_columns(by_name[layer.gate]))
             for layer in layers
             if layer.gate is not None
         }

@@ -63,7 +63,11 @@ class FinishedTask:
         tensors |= network.gated(tensors, claims.units, [])
         factors = unit_factors(self.method, plan, state, self.method.gates(plan, state, None))
         if factors is not None:
-            tensors |= network.gated(tensors, factors, list(plan.layers))
+            # These are copies already, and a second one would double the cost.
+            in_place = not torch.is_grad_enabled() and adapted.keys() <= plan.bias_sizes.keys()
+            tensors |= network.gated(
+                tensors, factors, list(plan.layers), Tensor.mul_ if in_place else torch.mul
+            )
         replica = network.replica(tensors, absent_classes(self.classes), self.settings).isolated(
             share_hooks=True
         )
