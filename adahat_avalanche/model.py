@@ -97,7 +97,8 @@ class GatedModel(MultiTaskModule):
 
         Without it, each example's task is inferred, or within a strategy's loop, is the current batch's.
         """
-        if len(args) > max(1, self.store.network.plan.positional_inputs) and getattr(args[-1], "ndim", 0) < 2:
+        has_more = len(args) > max(1, self.store.network.plan.positional_inputs)
+        if task_labels is NO_LABEL and has_more and getattr(args[-1], "ndim", 0) < 2:
             args, task_labels = args[:-1], args[-1]
         return (self.router or GatedModel.answer)(self, Call(args, kwargs), task_labels)
 

@@ -42,8 +42,8 @@ class SoftAccuracy(SupervisedPlugin):
     @torch.no_grad()
     def after_training_epoch(self, strategy: Any, **kwargs: Any) -> None:
         if strategy.clock.train_exp_epochs == strategy.train_epochs - 1:
-            task, last_step = strategy.model.eval().store.version.training, Step(Progress(1, 1, 1, 1))
-            self.value = accuracy(task.run(Call((self.x,)), last_step), self.y)
+            last_step = Step(strategy.model.eval().store.version.training, Progress(1, 1, 1, 1))
+            self.value = accuracy(last_step.run(Call((self.x,))), self.y)
 
 
 def measure(network: Network, epochs: int) -> list[float]:

@@ -12,7 +12,7 @@ from adahat_avalanche.protection.weight_decay import WeightDecay
 
 
 class ProtectingPlugin(SupervisedPlugin):
-    """The transaction protects finished tasks in any case. This makes the new one learn around them."""
+    """Makes a task learn around the claimed weights, and tells the transaction whether they may move."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -19,11 +19,11 @@ from adahat_avalanche.structure.calls import Call, map_tensors
 from adahat_avalanche.structure.claims import Claims
 from adahat_avalanche.structure.network import SharedNetwork
 from adahat_avalanche.structure.pretrained import PretrainedParts, pretrained_claims, pretrained_norms
-from adahat_avalanche.structure.refusals import same_values
 from adahat_avalanche.structure.trained_parts import trained_parts
 from adahat_avalanche.tasks.finished import FinishedTask, PreparedTask
 from adahat_avalanche.tasks.method import Method, Tensors, require_tensors
 from adahat_avalanche.tasks.sample import BatchSample
+from adahat_avalanche.tasks.snapshot import ReadSnapshot, edited_constants, edited_settings, revert
 from adahat_avalanche.tasks.training import MethodState, TaskInTraining
 from adahat_avalanche.tasks.version import Transaction, Version
 from adahat_avalanche.tasks.working_copy import (
@@ -64,7 +64,7 @@ class TaskStore:
                 return version.training.as_finished().prepare(self.network, shared)
             if version.transaction and not version.transaction.moves_claimed:
                 shared = {
-                    n: _ReadSnapshot.apply(t, shared[n]) for n, t in version.transaction.snapshot.items()
+                    n: ReadSnapshot.apply(t, shared[n]) for n, t in version.transaction.snapshot.items()
                 }
             if label is None:
                 prepared = self._no_task(version).prepare(
@@ -90,7 +90,7 @@ class TaskStore:
         """End the transaction, and leave the network as the one copy of the weights."""
         if (transaction := self.version.transaction) is not None:
             self.revert_claimed_weights()
-            self._revert(self._edited_constants(transaction))
+            revert(self.network, transaction, edited_constants(self.network, transaction))
             if not self._is_finite():
                 self.roll_back()
             self.version = replace(self.version, finished=self.finished(), transaction=None)
@@ -185,7 +185,9 @@ class TaskStore:
         state = require_tensors(task.method, "finish", task.method.finish(task))
         learned = [name for name, tensor in task.state.items() if isinstance(tensor, nn.Parameter)]
         stored = replace(task.as_finished(), method=deepcopy(task.method), state=state, learned=learned)
-        settings = {name: new for name, (_, new) in self._edited_settings().items()}
+        settings = {
+            name: new for name, (_, new) in edited_settings(self.network, self.version.transaction).items()
+        }
         stored = replace(stored.map(lambda tensor: tensor.detach().clone()), settings=settings)
         usage, finished = task.usage + stored.claims(self.network), {**self.finished(), task.label: stored}
         version = replace(self.version, usage=usage, finished=finished, training=None)
@@ -200,7 +202,10 @@ class TaskStore:
 
     def finished(self) -> Mapping[int, FinishedTask]:
         """The finished tasks, each with the old values of the settings that this transaction has changed."""
-        tasks, old = self.version.finished, {name: old for name, (old, _) in self._edited_settings().items()}
+        tasks, old = (
+            self.version.finished,
+            {name: old for name, (old, _) in edited_settings(self.network, self.version.transaction).items()},
+        )
         return (
             {n: replace(task, settings={**old, **task.settings}) for n, task in tasks.items()}
             if old
@@ -209,7 +214,7 @@ class TaskStore:
 
     def roll_back(self) -> None:
         transaction = self._transaction
-        self._revert(transaction.snapshot)
+        revert(self.network, transaction, transaction.snapshot)
         transaction.savepoint.restore()
         self.version = replace(transaction.version, transaction=replace(transaction, moves_claimed=False))
 
@@ -266,20 +271,13 @@ class TaskStore:
                 f"Task {task.label} ended with weights that are not finite. This training of the task is "
                 "undone. Lower the learning rate, or clip the gradients."
             )
-        if edited := self._edited_constants(self._transaction):
+        if edited := edited_constants(self.network, self._transaction):
             self.roll_back()
             raise RuntimeError(
                 f"Training task {task.label} changed {', '.join(edited)}, which all tasks share and which "
                 "did not change on the example input. This training of the task is undone. Give GatedModel "
                 "an `example_input` that changes them, or keep them constant."
             )
-
-    def _edited_settings(self) -> dict[str, tuple[Any, Any]]:
-        """The old and the new value of each."""
-        if (transaction := self.version.transaction) is None:
-            return {}
-        old, new = transaction.settings, self.network.settings()
-        return {name: (old[name], new[name]) for name, _ in old.items() - new.items() if name in new}
 
     def _hold_new_state(self, task: TaskInTraining) -> None:
         method = task.method
@@ -301,33 +299,6 @@ class TaskStore:
             version, transaction=Transaction(version, snapshot, self.network.settings(), savepoint)
         )
 
-    @torch.no_grad()
-    def _revert(self, names: Iterable[str]) -> None:
-        snapshot, working = self._transaction.snapshot, self.network.shared()
-        for name in names:
-            if isinstance(working[name], nn.Parameter):
-                working[name].copy_(snapshot[name])
-            else:  # A buffer may have changed its shape.
-                working[name].data = snapshot[name].clone()
-
-    def _edited_constants(self, transaction: Transaction) -> list[str]:
-        constants, working = transaction.snapshot.keys() - self.network.plan.shared, self.network.shared()
-        return sorted(
-            name for name in constants if not same_values(working[name], transaction.snapshot[name])
-        )
-
     def _is_finite(self) -> bool:
         tensors = *self.network.net.parameters(), *self.method_state.parameters()
         return all(tensor.detach().sum(dtype=torch.float32).isfinite() for tensor in tensors)
-
-
-class _ReadSnapshot(torch.autograd.Function):
-    """The snapshot's values. Their gradient goes to the working copy, where plugins look for it."""
-
-    @staticmethod
-    def forward(ctx: Any, snapshot: Tensor, working: Tensor) -> Tensor:
-        return snapshot.view_as(snapshot)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
-        return None, gradient

@@ -104,3 +104,13 @@ def test_a_new_head_or_a_new_network_may_be_put_in_between_tasks():
 def test_a_network_that_avalanche_grows_is_refused_for_that():
     with pytest.raises(UnsupportedNetworkError, match="changes shape from task to task"):
         GatedModel(PNN(num_layers=2, in_features=12, hidden_features_per_column=8), PROBE)
+
+
+def test_an_optional_argument_is_no_label_where_the_label_is_named():
+    class Scaled(nn.Sequential):
+        def forward(self, x, scale=1):
+            return scale * super().forward(x)
+
+    strategy = build(net=Scaled(*mlp()))
+    strategy.train(STREAM)
+    assert torch.equal(strategy.model(PROBE, 2, task_labels=0), 2 * logits(strategy, 0))
