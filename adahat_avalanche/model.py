@@ -1,20 +1,18 @@
 """`GatedModel`: one network that serves many tasks."""
 
-import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
-from types import MethodType
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
 from weakref import WeakSet
 
 import torch
-from avalanche.models import BaseModel, DynamicModule, MultiTaskModule
+from avalanche.models import BaseModel
 from torch import Tensor, nn
 
 import adahat_avalanche.methods  # noqa: F401 (so that a state can name the built-in methods)
 from adahat_avalanche import model_state
+from adahat_avalanche.routed_module import NO_LABEL, RoutedModule
 from adahat_avalanche.structure.calls import Call
 from adahat_avalanche.structure.inspection import inspect
 from adahat_avalanche.structure.network import SharedNetwork, is_taken_over
@@ -27,22 +25,13 @@ from adahat_avalanche.tasks.store import TaskStore
 from adahat_avalanche.tasks.summary import Summary, summarize
 from adahat_avalanche.tasks.training import MethodState, Step
 
-NO_LABEL = "no label"
-
-
-class _Loop(threading.local):
-    router: Any = None
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return _Loop, ()
-
 
 class _Listeners(WeakSet[Any]):
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return _Listeners, ()  # A copy of the model has none.
 
 
-class GatedModel(MultiTaskModule):
+class GatedModel(RoutedModule):
     """Any network, with what each of its tasks has learned. Any number of threads may call it.
 
     The strategies build one themselves. Build it yourself to choose the head, or to look at the gates
@@ -65,7 +54,7 @@ class GatedModel(MultiTaskModule):
         head: str | None = None,
         pretrained: bool | Iterable[str] | None = None,
     ) -> None:
-        DynamicModule.__init__(self)  # What `MultiTaskModule` would set is derived from the tasks here.
+        super().__init__()
         if isinstance(compiled := getattr(net, "_orig_mod", None), nn.Module):
             warnings.warn("A gated network runs without torch.compile.", stacklevel=2)
             net = compiled
@@ -79,7 +68,6 @@ class GatedModel(MultiTaskModule):
             None if pretrained is None else submodule_names(net, pretrained)
         )
         self.infers_tasks: bool | None = None  # Whether its strategies infer tasks, once one has decided.
-        self._loop = _Loop()
         self.forget_listeners = _Listeners()  # Each one's `forget(task)` runs after the model's.
         self._chosen_head = head
         self._dispatcher: Dispatcher | None = None
@@ -100,7 +88,7 @@ class GatedModel(MultiTaskModule):
         has_more = len(args) > max(1, self.store.network.plan.positional_inputs)
         if task_labels is NO_LABEL and has_more and getattr(args[-1], "ndim", 0) < 2:
             args, task_labels = args[:-1], args[-1]
-        return (self.router or GatedModel.answer)(self, Call(args, kwargs), task_labels)
+        return self._route(Call(args, kwargs), task_labels)
 
     def answer(
         self,
@@ -129,7 +117,7 @@ class GatedModel(MultiTaskModule):
         return self.dispatcher.run_mixed(call, labels, step, least_width, untrained)
 
     def forward_single_task(self, x: Any, task_label: int) -> Any:
-        return (self.router or GatedModel.answer)(self, Call((x,)), int(task_label))
+        return self._route(Call((x,)), int(task_label))
 
     def for_task(self, task: int) -> Any:
         """Your own network with the task's weights and head, in evaluation mode.
@@ -198,23 +186,6 @@ class GatedModel(MultiTaskModule):
         """
         return self.dispatcher.constant_weights() if self.has_gates else nullcontext()
 
-    @contextmanager
-    def routed_by(self, router: Any) -> Iterator[None]:
-        """Within the block, `router(model, call, task_labels)` answers this thread's calls.
-
-        A strategy's loop has one, since there the current batch says which task a call means.
-        """
-        outer = self.router
-        try:
-            self._loop.router = router
-            yield
-        finally:
-            self._loop.router = outer
-
-    @property
-    def router(self) -> Any:
-        return self._loop.router
-
     @property
     def tasks(self) -> list[int]:
         """The labels of the finished tasks, in the order in which they first came."""
@@ -252,33 +223,6 @@ class GatedModel(MultiTaskModule):
     def follow_plan(self, plan: Plan) -> None:
         store = TaskStore(SharedNetwork(self.net, plan), self.method_state, self.pretrained_parts)
         self._dispatcher = Dispatcher(store)
-
-    def __getattr__(self, name: str) -> Any:
-        """The network's own attributes, for a script that takes `strategy.model` to be the network."""
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            if name.startswith("_") or name == "net" or not hasattr(self.net, name):
-                raise
-        value = getattr(self.net, name)
-        if isinstance(value, MethodType):
-            return partial(self._call_part, name)
-        if isinstance(value, nn.Module) and self.router is not None:
-            # The same module in all but its calls, which would otherwise have no gates.
-            calls = {"__call__": staticmethod(partial(self._call_part, name))}
-            view: Any = object.__new__(type(type(value).__name__, (type(value),), calls))
-            view.__dict__ = vars(value)
-            return view
-        return value
-
-    def __getitem__(self, index: Any) -> Any:
-        return self.net[index]  # type: ignore[index]
-
-    def _call_part(self, name: str, /, *args: Any, task_labels: Any = NO_LABEL, **kwargs: Any) -> Any:
-        call = Call(args, kwargs, name)
-        if not self.has_gates or not call.tensors:  # It has no batch to compute on.
-            return getattr(self.net, name)(*args, **kwargs)
-        return (self.router or GatedModel.answer)(self, call, task_labels)
 
     # What Avalanche asks of a multi-task model.
 

@@ -20,7 +20,7 @@ LAYERS = {
         ["adapters"],
         ["plugins"],
         ["model"],
-        ["export", "model_state", "task_inference"],
+        ["export", "model_state", "routed_module", "task_inference"],
         ["methods", "migrations"],
         ["protection", "tasks"],
         ["kernels"],

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from adahat_avalanche.model import NO_LABEL, GatedModel
+from adahat_avalanche.model import GatedModel
 from adahat_avalanche.plugins import batches
 from adahat_avalanche.plugins.stand_ins import scores_classes
+from adahat_avalanche.routed_module import NO_LABEL
 from adahat_avalanche.structure import layouts
 from adahat_avalanche.structure.calls import Call, main_output, map_tensors
 

@@ -62,10 +62,7 @@ class Piece:
 def task_of(experience: Any, piece: Piece, model: GatedModel, labels_of: LabelsOf) -> tuple[int, bool]:
     """The label of the task that an experience trains, and whether tasks are to be inferred from now on."""
     labels, data = labels_of(experience), piece.fingerprint
-    version = model.store.version
-    tasks: dict[int, Any] = {**version.finished}
-    if version.training:
-        tasks[version.training.label] = version.training
+    tasks = model.store.version.tasks
     sees_boundaries = not isinstance(experience, OnlineCLExperience) or experience.access_task_boundaries
     infers = bool(model.infers_tasks)
     if model.infers_tasks is None and not any(labels) and not (piece.number > 1 and model.active_task == 0):
@@ -91,7 +88,7 @@ def task_of(experience: Any, piece: Piece, model: GatedModel, labels_of: LabelsO
 
 
 def _must_infer(
-    labels: list[int], of_stream: list[list[int]], tasks: dict[int, Any], data: str, sees_boundaries: bool
+    labels: list[int], of_stream: list[list[int]], tasks: Mapping[int, Any], data: str, sees_boundaries: bool
 ) -> bool:
     """Label 0 is also how Avalanche says "no label", so the stream or the model must show what it means."""
     if any(any(its_labels) for its_labels in of_stream):

@@ -18,7 +18,7 @@ from adahat_avalanche.plugins.routing import EvaluationRouter
 from adahat_avalanche.plugins.task_run import TaskRun
 from adahat_avalanche.protection import optimizers
 from adahat_avalanche.randomness import preserved_randomness
-from adahat_avalanche.tasks import adoption
+from adahat_avalanche.tasks import adoption, beginning
 from adahat_avalanche.tasks.calibration import recalibrate
 from adahat_avalanche.tasks.method import Method, to_config
 from adahat_avalanche.tasks.sample import BatchSample
@@ -66,7 +66,7 @@ class TaskPlugin(SupervisedPlugin):
         optimizers.mark_task_owned([*model.store.network.head().values(), *model.method_state.parameters()])
         held, goes_on = optimizers.held(optimizer), piece.number > 1 and model.active_task == piece.label
         trainable = [n for n, t in model.store.network.shared().items() if t in held and t.requires_grad]
-        task = model.store.begin(piece.label, self.method, classes, sample[0][0], trainable)
+        task = beginning.begin(model.store, piece.label, self.method, classes, sample[0][0], trainable)
         task.fingerprint = piece.fingerprint
         optimizers.enrol(optimizer, task.parameters)
         optimizers.prefer_fused(optimizer)
@@ -123,7 +123,7 @@ class TaskPlugin(SupervisedPlugin):
             raise RuntimeError("A gated model does not support distributed training. Use one process.")
         if (model := gated_model(strategy)).has_gates and model.store.version.transaction is None:
             model.store.open()
-            model.store.declare_parameters(self.method)
+            beginning.declare_parameters(model.store, self.method)
 
     @contextmanager
     def transaction(self, strategy: Any) -> Iterator[None]:

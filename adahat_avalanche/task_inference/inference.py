@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -88,10 +87,7 @@ def infer_task(store: TaskStore, prepare: Prepare, call: Call) -> Tensor:
 
 
 def _profiles(version: Version) -> Iterator[tuple[int, Profile]]:
-    tasks: dict[int, Any] = {**version.finished}
-    if version.training:
-        tasks[version.training.label] = version.training
-    return ((label, Profile(**task.profile)) for label, task in tasks.items() if task.profile)
+    return ((label, Profile(**task.profile)) for label, task in version.tasks.items() if task.profile)
 
 
 def require_examples(store: TaskStore) -> None:

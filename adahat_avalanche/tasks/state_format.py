@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from adahat_avalanche.structure.heads import can_be_head
 from adahat_avalanche.structure.plan import Plan
+from adahat_avalanche.tasks.beginning import new_task
 from adahat_avalanche.tasks.finished import FinishedTask
 from adahat_avalanche.tasks.method import Tensors, from_config, to_config
 from adahat_avalanche.tasks.store import TaskStore
@@ -107,7 +108,7 @@ def restore(store: TaskStore, header: Header, state: Tensors) -> None:
     )
     if entry := header["training"]:
         saved = task_at("training", entry)
-        task = store.new_task(entry["label"], saved.method, version)
+        task = new_task(store, entry["label"], saved.method, version)
         task.width, task.classes = saved.width, saved.classes
         task.profile, task.fingerprint = saved.profile, saved.fingerprint
         version = replace(version, training=task)

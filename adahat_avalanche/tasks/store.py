@@ -5,7 +5,7 @@ anything. Finished tasks meanwhile read a snapshot. A commit takes from the work
 that no other task claims, and a rollback takes none.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
@@ -14,25 +14,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from adahat_avalanche.randomness import preserved_randomness
-from adahat_avalanche.structure.calls import Call, map_tensors
+from adahat_avalanche.structure.calls import map_tensors
 from adahat_avalanche.structure.claims import Claims
 from adahat_avalanche.structure.network import SharedNetwork
-from adahat_avalanche.structure.pretrained import PretrainedParts, pretrained_claims, pretrained_norms
+from adahat_avalanche.structure.pretrained import PretrainedParts, pretrained_claims
 from adahat_avalanche.structure.trained_parts import trained_parts
 from adahat_avalanche.tasks.finished import FinishedTask, PreparedTask
 from adahat_avalanche.tasks.method import Method, Tensors, require_tensors
-from adahat_avalanche.tasks.sample import BatchSample
 from adahat_avalanche.tasks.snapshot import ReadSnapshot, edited_constants, edited_settings, revert
 from adahat_avalanche.tasks.training import MethodState, TaskInTraining
 from adahat_avalanche.tasks.version import Transaction, Version
 from adahat_avalanche.tasks.working_copy import (
     Savepoint,
-    as_parameters,
     copied,
-    head_for,
     load_own,
-    origin_of,
 )
 
 
@@ -108,65 +103,6 @@ class TaskStore:
             if transaction is not None and transaction.moves_claimed:
                 self.unfreeze_claimed()
 
-    @torch.no_grad()
-    def begin(
-        self,
-        label: int,
-        method: Method,
-        classes: Sequence[int] | None,
-        example: Call,
-        trainable: Iterable[str],
-    ) -> TaskInTraining:
-        """Start to train a new task, one that was left unfinished, or a finished one that returns."""
-        self.open()
-        self.revert_claimed_weights()
-        network, version = self.network, self.version
-        classes = classes if network.takes_class_ids else None
-        if version.training and version.training.label != label:
-            raise RuntimeError(f"Task {version.training.label} is still in training. Finish it first.")
-        origin = version.origin if version.labels else origin_of(network, classes, version.origin)
-        earlier = version.training.as_finished() if version.training else version.finished.get(label)
-        if earlier and type(earlier.method) is not type(method):
-            method = earlier.method  # No other could read its state.
-        task = self.new_task(label, method, version)
-        task.trainable, task.sample = frozenset(trainable), BatchSample(example.copy())
-        if version.training and version.training.sample.batches:
-            task.sample, task.trained_norms = version.training.sample, version.training.trained_norms
-        if earlier is None:
-            load_own(network, origin if self.pretrained else {})
-            self._hold_new_state(task)
-        elif not version.training:
-            load_own(network, earlier.own)
-            self.method_state.hold(method.resume(as_parameters(copied(earlier.state), earlier.learned)))
-        start = earlier.own if earlier else origin if classes is None else {}
-        so_far = {name: start[name] for name in network.head_names if name in start}
-        head, task.classes = head_for(network, classes, so_far, earlier.classes if earlier else None)
-        task.width = max(map(len, head.values()), default=0)
-        if earlier:
-            task.profile, task.fingerprint = earlier.profile, earlier.fingerprint
-        load_own(network, copied(head))
-        for parameter in task.parameters:
-            parameter.requires_grad_().grad = None
-        self.version = replace(version, training=task, origin=origin)
-        return task
-
-    @torch.no_grad()
-    def declare_parameters(self, method: Method) -> None:
-        """Register a method's state before the first task, for plugins that list the parameters only once."""
-        if not self.method_state.tensors() and not self.version.training:
-            with preserved_randomness():
-                self._hold_new_state(self.new_task(-1, method, self.version))
-
-    def new_task(self, label: int, method: Method, version: Version) -> TaskInTraining:
-        others, usage = len(version.finished), version.usage
-        if label in version.finished:
-            others, usage = others - 1, self.usage_of(t for n, t in version.finished.items() if n != label)
-        norms = pretrained_norms(self.network.net, self.pretrained)
-        pretrained = self.usage_of()
-        return TaskInTraining(
-            label, method, self.network, self.method_state, usage, pretrained, others, norms
-        )
-
     def unfreeze_claimed(self) -> None:
         """Let the task in training move the weights that others claim."""
         version, transaction = self.version, self._transaction
@@ -202,15 +138,11 @@ class TaskStore:
 
     def finished(self) -> Mapping[int, FinishedTask]:
         """The finished tasks, each with the old values of the settings that this transaction has changed."""
-        tasks, old = (
-            self.version.finished,
-            {name: old for name, (old, _) in edited_settings(self.network, self.version.transaction).items()},
-        )
-        return (
-            {n: replace(task, settings={**old, **task.settings}) for n, task in tasks.items()}
-            if old
-            else tasks
-        )
+        tasks = self.version.finished
+        if not (edited := edited_settings(self.network, self.version.transaction)):
+            return tasks
+        old = {name: value for name, (value, _) in edited.items()}
+        return {label: replace(task, settings={**old, **task.settings}) for label, task in tasks.items()}
 
     def roll_back(self) -> None:
         transaction = self._transaction
@@ -278,14 +210,6 @@ class TaskStore:
                 "did not change on the example input. This training of the task is undone. Give GatedModel "
                 "an `example_input` that changes them, or keep them constant."
             )
-
-    def _hold_new_state(self, task: TaskInTraining) -> None:
-        method = task.method
-        self.method_state.hold(require_tensors(method, "begin", method.begin(task)))
-        adapted = method.weights(task.plan, task.shared, task.state, None)
-        require_tensors(method, "weights", adapted, among=task.shared)
-        if not isinstance(method.claims(task.plan, task.state), Claims):
-            raise TypeError(f"{type(method).__name__}.claims must return `Claims`.")
 
     def _no_task(self, version: Version) -> FinishedTask:
         spec = self.network.plan.head

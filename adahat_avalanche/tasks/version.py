@@ -15,7 +15,7 @@ from adahat_avalanche.tasks.working_copy import Savepoint
 
 @dataclass(frozen=True)
 class Version:
-    """It is replaced in one assignment and never edited, so an interrupt or another thread meets a whole one.
+    """A model's tasks at one moment. It is replaced whole, so no interrupt or thread meets half a change.
 
     Args:
         usage: The sum of the finished tasks' claims and the pretrained layers'.
@@ -33,9 +33,13 @@ class Version:
     pretrained_weights: Tensors = field(default_factory=dict)
 
     @cached_property
+    def tasks(self) -> Mapping[int, FinishedTask | TaskInTraining]:
+        """All tasks by label, finished or not. One that has returned counts as the task in training."""
+        return {**self.finished, self.training.label: self.training} if self.training else self.finished
+
+    @cached_property
     def labels(self) -> set[int]:
-        """Of all tasks, finished or not."""
-        return {*self.finished, *([self.training.label] if self.training else [])}
+        return set(self.tasks)
 
     @cached_property
     def widest_head(self) -> int:
@@ -43,7 +47,7 @@ class Version:
         return max(map(attrgetter("width"), tasks), default=0)
 
     def task(self, label: int) -> FinishedTask | TaskInTraining | None:
-        return self.training if self.training and self.training.label == label else self.finished.get(label)
+        return self.tasks.get(label)
 
     def finished_task(self, label: int) -> FinishedTask:
         if label not in self.finished:
