@@ -1,53 +1,64 @@
 """Choose each baseline's main hyperparameter on data held out of the training set.
 
-    python benchmarks/tune_baselines.py
+    python benchmarks/tune_baselines.py --benchmarks permuted-digits permuted-mnist
+    python benchmarks/tune_baselines.py --benchmarks split-cifar100 --device cuda --jobs 12
 
-It prints, as Markdown, every value's average accuracy. The best go into `tuned`, in
-adahat_avalanche/experiments/benchmarks.py. An interrupted search goes on where it stopped.
+It prints every value's average accuracy. The best go into the benchmark's `tuned`. The runs are stored in
+benchmarks/results/tuning, so an interrupted search goes on where it stopped.
 """
 
 import argparse
 from pathlib import Path
+from typing import Any
 
-from adahat_avalanche.experiments.running.sweeps import compare
-from adahat_avalanche.scores import average_accuracy
+from adahat_avalanche import average_accuracy
+from adahat_avalanche.experiments.running.sweeps import plan, sweep
+
+RESULTS = Path(__file__).parent / "results" / "tuning"
 
 GRIDS = {
-    "ewc": ("ewc_lambda", [30, 100, 300, 1000, 3000, 10000, 30000]),
-    "lwf": ("lwf_lambda", [0.1, 1, 3, 10, 30, 100]),
-    "si": ("si_lambda", [10, 30, 100, 300, 1000, 3000, 10000, 30000]),
-    "mas": ("mas_lambda", [0.003, 0.01, 0.03, 0.1, 0.3, 1, 3]),
+    "ewc": [30, 100, 300, 1000, 3000, 10000, 30000],
+    "lwf": [0.1, 1, 3, 10, 30, 100],
+    "si": [10, 30, 100, 300, 1000, 3000, 10000, 30000],
+    "mas": [0.003, 0.01, 0.03, 0.1, 0.3, 1, 3],
 }
+CIFAR_GRIDS = {"ewc": [40, 500, 5000, 50000, 500000], "lwf": [0.1, 1, 3, 10, 30]}
 
 SEARCHES = {
-    "permuted-digits": {"validation": 0.2},
-    "permuted-mnist": {"validation": 0.1, "tasks": 6},
+    "permuted-digits": (GRIDS, {"validation": 0.2}),
+    "permuted-mnist": (GRIDS, {"validation": 0.1, "tasks": 6}),
+    "split-cifar100": (CIFAR_GRIDS, {"validation": 0.1, "epochs": 5}),
 }
 
 # Apart from the seeds of the reported runs, so the values are not fitted to their permutations.
 SEED = 100
 
 
-def tune(benchmark: str, out: Path, jobs: int | None) -> None:
-    print(f"\n{benchmark}\n\n| Setting | Validation AA (%) at each value | Best |\n| --- | --- | --- |")
-    for method, (setting, values) in GRIDS.items():
-        settings = {**SEARCHES[benchmark], setting: values}
-        runs = compare(benchmark, [method], out=out, seeds=[SEED], references=False, jobs=jobs, **settings)
-        scores = {run.settings[setting]: average_accuracy(run.accuracy) for run in runs}
+def tune(benchmark: str, changes: dict[str, Any], out: Path, jobs: int | None) -> None:
+    grids, settings = SEARCHES[benchmark]
+    swept = {f"{method}_lambda": values for method, values in grids.items()}
+    runs = sweep(plan(benchmark, list(grids), [SEED], False, settings | changes | swept), out, jobs)
+    for method, values in grids.items():
+        own = [run for run in runs if run.method == method]
+        scores = {run.settings[f"{method}_lambda"]: average_accuracy(run.accuracy) for run in own}
         best = max(scores, key=scores.__getitem__)
-        cells = ", ".join(f"{value:g}: {100 * score:.1f}" for value, score in scores.items())
-        remark = " (at the grid's edge: widen it)" if best in (values[0], values[-1]) else ""
-        print(f"| `{setting}` | {cells} | {best:g}{remark} |", flush=True)
+        cells = ", ".join(f"{value:g}: {scores[value]:.1%}" for value in values)
+        remark = ", at the grid's edge: widen it" if best in (values[0], values[-1]) else ""
+        print(f"{benchmark}, {method}_lambda. {cells}. Best: {best:g}{remark}.", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--benchmarks", nargs="+", choices=SEARCHES, default=list(SEARCHES))
-    parser.add_argument("--out", type=Path, default=Path("runs/tuning"), help="default: %(default)s")
-    parser.add_argument("--jobs", type=int, help="runs at a time (default: as the cores allow)")
+    parser.add_argument("--benchmarks", nargs="+", choices=SEARCHES, required=True)
+    parser.add_argument("--out", type=Path, default=RESULTS)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--jobs", type=int, help="runs at a time (default: as the cores allow; 1 on a GPU)")
+    parser.add_argument("--tasks", type=int, help="fewer, for a shorter search")
+    parser.add_argument("--epochs", type=int, help="fewer, for a shorter search")
     arguments = parser.parse_args()
+    changes = {name: value for name in ("device", "tasks", "epochs") if (value := getattr(arguments, name))}
     for benchmark in arguments.benchmarks:
-        tune(benchmark, arguments.out / benchmark, arguments.jobs)
+        tune(benchmark, changes, arguments.out / benchmark, arguments.jobs)
 
 
 if __name__ == "__main__":
