@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import adahat_avalanche
+from benchmarks.tables import with_fresh_tables
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -36,3 +37,8 @@ def test_every_public_name_loads_and_appears_in_an_example():
     code = "\n".join(example for page in PAGES for example in examples(page))
     assert all(getattr(adahat_avalanche, name).__doc__ for name in adahat_avalanche.__all__)
     assert [name for name in adahat_avalanche.__all__ if not re.search(rf"\b{name}\b", code)] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_tables_agree_with_the_stored_results(page):
+    assert page.read_text() == with_fresh_tables(page), "Run python -m benchmarks.tables"
