@@ -37,6 +37,7 @@ _RATE, _STEPS_AT_RATE = 0.1, 1000  # After those the rate falls, or noise alone 
 _WARM_UP = 0.1  # The share of those steps in which it rises, while the new head is still random.
 _SOFTNESS = 1.0  # The range of scores over which a gate opens, as a task begins.
 _HARD_FROM = 0.7  # The share of a task's steps after which its gates are binary.
+_HALF = torch.tensor(0.5, device="cpu")  # Any device takes it as a number, with no copy to wait for.
 _MOMENTS = "mean", "square", "step"
 _ADAM: dict[str, Any] = {"beta1": 0.5, "beta2": 0.999, "eps": 1e-12, "weight_decay": 0, "fused": True}
 
@@ -129,7 +130,7 @@ class _SoftlyGated(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: Tensor, scores: Tensor, softness: float) -> Tensor:
         ctx.save_for_backward(weight)
-        gate = torch.add(scores.new_tensor(0.5), scores, alpha=1 / softness).clamp_(0, 1)
+        gate = torch.add(_HALF, scores, alpha=1 / softness).clamp_(0, 1)
         return gate.mul_(weight).to(weight.dtype)
 
     @staticmethod
