@@ -1,21 +1,28 @@
 """Learning and predicting without task labels, beside Avalanche's methods.
 
-python benchmarks/without_labels.py permuted split-mnist split-cifar100 ageing cost
+    python benchmarks/without_labels.py permuted split-mnist split-cifar100 ageing cost
+    python benchmarks/without_labels.py split-cifar100 --full --device cuda --jobs 16
+
+Only split-cifar100 takes the options, and stores its results.
 """
 
-import argparse
 import timeit
+from argparse import Namespace
+from dataclasses import replace
+from functools import partial
 from statistics import fmean
 from time import process_time
 from typing import Any
 
 import torch
-from cropped_resnet import CROPPED_CIFAR100
+from cropped_resnet import CROPPED_CIFAR100, narrow_resnet
+from trials import Contest, Scores, Trials, outputs, parser_of, percent, print_row, within_task
 
 from adahat_avalanche import Benchmark, GatedModel, batches
 from adahat_avalanche.experiments.benchmarks import PERMUTED_MNIST, SPLIT_CIFAR100, SPLIT_MNIST, first_tasks
 from adahat_avalanche.experiments.running.jobs import Job, find_method
 from adahat_avalanche.experiments.running.training import Learner, repeatable
+from adahat_avalanche.experiments.settings import describe
 
 OURS = ["rationed-hat", "hat", "adahat"]
 GRIDS = {
@@ -23,6 +30,16 @@ GRIDS = {
     "lwf": ("lwf_lambda", [1, 30, 1000]),
     "replay": ("mem_size", [200]),
 }
+CIFAR_GRIDS = {
+    "sparse-hat": {},
+    "rationed-hat": {},
+    "replay": {},
+    "ewc": {"ewc_lambda": [1e2, 1e4, 1e6]},
+    "lwf": {"lwf_lambda": [1, 30]},
+    "finetuning": {},
+}
+SMALL = {"channels": 16, "tasks": 5, "epochs": 8}
+FULL = {"channels": 64, "tasks": 20, "epochs": 20}
 SHORT_CIFAR = {"scenario": "class", "epochs": 1, "precision": "bf16"}
 
 
@@ -41,9 +58,19 @@ class Trained:
             tasks, network = job.tasks_and_network()
             self.train, self.test = first_tasks(tasks, job.settings["tasks"])
             self.learner = Learner(job.build_strategy, network, job.settings)
+            self.just_learned = []
             for task, experience in enumerate(self.train):
                 self.learner.train(task, experience)
+                self.just_learned.append(self.within_task(task))
         self.model = self.learner.strategy.model.eval()
+
+    @torch.no_grad()
+    def within_task(self, task: int) -> float:
+        """The accuracy among the task's own classes, which shows whether a method learns at all."""
+        strategy, experience = self.learner.strategy, self.test[task]
+        model = strategy.model.eval()
+        net = model.for_task(task) if isinstance(model, GatedModel) else model
+        return within_task(*outputs(net, experience, strategy.device))
 
     @torch.no_grad()
     def timings(self) -> list[str]:
@@ -64,6 +91,7 @@ class Trained:
         for task, experience in enumerate(self.test):
             hits = []
             for x, y, _ in batches(experience.dataset.eval(), 500):
+                x, y = x.to(self.learner.strategy.device), y.to(self.learner.strategy.device)
                 with self.learner.strategy.autocast():
                     inferred = self.model.infer_task(x)
                     classes = self.model(x, inferred).argmax(1), self.model(x, task).argmax(1)
@@ -95,10 +123,26 @@ def split_mnist() -> None:
         row(f"{method}, {name}={best}", [scores(method, seed=seed, **{name: best}) for seed in range(3)])
 
 
-def split_cifar100() -> None:
-    methods = {"rationed-hat": {"expected_tasks": 20}, "ewc": {}, "lwf": {}, "replay": {"mem_size": 2000}}
-    for method, settings in methods.items():
-        row(method, [Trained(CROPPED_CIFAR100, method, **SHORT_CIFAR, **settings).scores()])
+def cifar(method: str, channels: int, **settings: Any) -> Scores:
+    benchmark = replace(CROPPED_CIFAR100, network=partial(narrow_resnet, channels))
+    run = Trained(benchmark, method, scenario="class", **settings)
+    scores = zip(["without", "found", "with"], run.scores(), strict=False)
+    return {name: [round(share, 5)] for name, share in scores} | {"just learned": run.just_learned}
+
+
+def split_cifar100(arguments: Namespace) -> None:
+    sizes = (FULL if arguments.full else SMALL) | {"device": arguments.device}
+    own = {"rationed-hat": {"expected_tasks": sizes["tasks"]}, "replay": {"mem_size": 100 * sizes["tasks"]}}
+    held_out = {"validation": 0.1, "tasks": 2}
+    contests = [
+        Contest(partial(cifar, method=method, **sizes, **own.get(method, {})), grid, held_out)
+        for method, grid in CIFAR_GRIDS.items()
+    ]
+    print_row("Method", "Chosen", "Accuracy", "Task inferred rightly", "Given the task", "Just learned")
+    results = Trials("without-labels", arguments).decide(contests)
+    for method, (chosen, scores) in zip(CIFAR_GRIDS, results, strict=True):
+        columns = (percent(scores.get(name, [])) for name in ("without", "found", "with", "just learned"))
+        print_row(method, " ".join(describe(chosen)), *columns)
 
 
 def ageing() -> None:
@@ -126,9 +170,11 @@ def cost() -> None:
 STUDIES = {f.__name__.replace("_", "-"): f for f in (permuted, split_mnist, split_cifar100, ageing, cost)}
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = parser_of(__doc__)
     parser.add_argument("studies", nargs="+", choices=STUDIES)
+    parser.add_argument("--full", action="store_true", help="the reproduction's network, tasks and epochs")
+    arguments = parser.parse_args()
     torch.set_num_threads(1)
-    for study in parser.parse_args().studies:
+    for study in arguments.studies:
         print(f"\n{study}\n")
-        STUDIES[study]()
+        split_cifar100(arguments) if study == "split-cifar100" else STUDIES[study]()
