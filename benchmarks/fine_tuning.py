@@ -10,7 +10,7 @@ their 1,000 test images, and sets a converged linear probe beside them. The limi
 
 import math
 from argparse import Namespace
-from functools import cache, partial
+from functools import partial
 from itertools import product
 from typing import Any
 from unittest.mock import patch
@@ -39,7 +39,6 @@ def job_of(network: str, method: str, held_out: bool) -> Job:
     return Job.of(find_benchmark("split-cifar100-10"), *find_method(method)).changed(settings)
 
 
-@cache
 def task_of(network: str, held_out: bool) -> tuple[Any, Any, Any]:
     """Its training and test experiences, and what builds the network."""
     tasks, build = job_of(network, "hat", held_out).tasks_and_network()
