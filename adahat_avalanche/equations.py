@@ -15,9 +15,9 @@ def attention(embedding: Tensor, scale: float | Tensor) -> Tensor:
     gates = torch.sigmoid(scale * embedding)
     # Nearly closed gates breed denormal floats, which are very slow on CPUs. They become exactly 0,
     # outside the graph, so that they keep their gradient and can open again.
-    with torch.no_grad():
-        negligible = gates * (gates < _NEGLIGIBLE_GATE)
-    return gates - negligible
+    gates = gates.clone()  # The sigmoid's gradient needs its own values.
+    torch.threshold_(gates.detach(), _NEGLIGIBLE_GATE, 0)
+    return gates
 
 
 def binary_attention(embedding: Tensor) -> Tensor:
@@ -34,7 +34,7 @@ def annealed_scale(batch: int, batches: int, s_max: float) -> float:
 
 def gradient_compensation(embedding: Tensor, scale: float | Tensor, s_max: float) -> Tensor:
     """HAT's factor on an embedding's gradient, which undoes what annealing does to its size."""
-    embedding = embedding.to(torch.promote_types(embedding.dtype, torch.float32))  # Or it would overflow.
+    embedding = embedding.float() if embedding.itemsize < 4 else embedding  # Or it would overflow.
     annealed = (scale * embedding).clamp_(-_COSH_LIMIT, _COSH_LIMIT).cosh_().add_(1)
     return annealed.div_(embedding.cosh().add_(1)).mul_(s_max / scale)
 
@@ -60,7 +60,7 @@ def importance(rows: Tensor, columns: Tensor) -> Tensor:
     return torch.minimum(rows, columns)
 
 
-def adjustment_rate(importance: Tensor, sparsity: float, alpha: float, epsilon: float) -> Tensor:
+def adjustment_rate(importance: Tensor, sparsity: float | Tensor, alpha: float, epsilon: float) -> Tensor:
     """Eq. 9: AdaHAT's rate r / (importance + r), with r = alpha / (sparsity + epsilon)."""
-    r = alpha / (sparsity + epsilon)
-    return (importance / r).add_(1).reciprocal_()  # In this form a free weight gets exactly 1.
+    inverse_r = (sparsity + epsilon) / alpha
+    return (importance * inverse_r).add_(1).reciprocal_()  # In this form a free weight gets exactly 1.

@@ -8,11 +8,24 @@ from tempfile import TemporaryDirectory
 import pytest
 import torch
 from avalanche.training.plugins import AGEMPlugin, LwFPlugin, ReplayPlugin
+from counters import WaitCounter
 from PIL import Image
-from scenes import PROBE, benchmark_of, bits, blobs, build, logits, mlp, normed_mlp
+from scenes import (
+    PROBE,
+    benchmark_of,
+    bits,
+    blobs,
+    build,
+    copied_state,
+    logits,
+    mlp,
+    normed_mlp,
+    on,
+    same_state,
+)
 from torch import nn
 
-from adahat_avalanche import AdaHAT, GatedModel, UnsupportedNetworkError
+from adahat_avalanche import HAT, AdaHAT, GatedModel, RationedHAT, SparseHAT, UnsupportedNetworkError
 from adahat_avalanche.cli import main
 from adahat_avalanche.experiments.catalog import BASELINES
 from adahat_avalanche.experiments.running.jobs import find_method
@@ -39,6 +52,52 @@ def check_each_strategy_trains_resumes_infers_forgets_and_moves(device):
         second = logits(resumed, 1, x)
         resumed.model.forget(0)
         torch.testing.assert_close(resumed.model.for_task(1)(x), second)
+
+
+class UnpacksItself(AdaHAT):
+    def _unpack_minibatch(self):
+        self.mbatch = [values.to(self.device, non_blocking=True) for values in self.mbatch]
+
+
+def check_the_host_waits_once_in_twenty_steps_at_most(device):
+    stream = benchmark_of([blobs(0, size=8), blobs(1, classes=(3, 4), size=80)]).train_stream
+    for kind in HAT, UnpacksItself, RationedHAT, SparseHAT:
+        optimizer = torch.optim.SGD((net := normed_mlp()).parameters(), lr=0.01)
+        strategy = build(kind, net, optimizer, device=device, train_mb_size=2, train_epochs=1)
+        strategy.train(stream[0])
+        with WaitCounter().attached_to(strategy) as waits:
+            strategy.train(stream[1])
+        assert 0 < waits.counts.total() <= 2, (kind, waits.counts)
+
+
+def check_labels_that_a_plugin_edits_are_obeyed(device):
+    def relabel(strategy):
+        if strategy.model.active_task == 1:
+            strategy.mb_task_id[:4] = 0
+
+    def compare(strategy):
+        if strategy.model.active_task == 1:
+            torch.testing.assert_close(strategy.mb_output[:4], logits(strategy, 0, strategy.mb_x[:4]))
+
+    plugins = [on("before_forward", relabel), on("after_forward", compare)]
+    build(device=device, train_epochs=1, plugins=plugins).train(STREAM)
+
+
+def check_a_nan_that_is_noticed_late_leaves_the_model_whole(device):
+    def spoil(strategy):
+        strategy.loss = strategy.loss * torch.nan
+
+    with TemporaryDirectory() as folder:
+        saving = on("after_training_iteration", lambda strategy: strategy.save(Path(folder, "saved")))
+        for kind, plugins in (AdaHAT, []), (AdaHAT, [saving]), (RationedHAT, []), (SparseHAT, []):
+            strategy = build(kind, device=device, train_epochs=1)
+            strategy.train(STREAM[0])
+            before = copied_state(strategy.model)
+            strategy.plugins += [on("before_backward", spoil), *plugins]
+            with pytest.raises(FloatingPointError, match="loss became nan"):
+                strategy.train(STREAM[1])
+            assert same_state(strategy.model.state_dict(), before)
+        assert not Path(folder, "saved").exists()
 
 
 def check_a_pretrained_network_learns_without_task_labels(device):

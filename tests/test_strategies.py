@@ -356,6 +356,14 @@ def test_a_nan_loss_stops_the_task_and_undoes_it(kind):
     assert accuracy(strategy, benchmark.test_stream[2]) > 0.9
 
 
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_first_batch_of_one_class_still_shows_that_targets_are_classes(size):
+    x, y = blobs(0, classes=(3, 4), size=8)
+    strategy = build(net=mlp(), train_mb_size=size, train_epochs=1)
+    strategy.train(benchmark_of([(x[y.argsort()], y.sort().values)]).train_stream, shuffle=False)
+    assert (logits(strategy, 0)[0] == -1000).tolist() == [True, True, True, False, False]
+
+
 def test_weights_that_turn_nan_in_the_last_step_are_undone_too():
     net, benchmark = mlp(), benchmark_of()
     strategy = build(AdaHAT, net, train_mb_size=48, train_epochs=1)

@@ -67,7 +67,8 @@ class RationedAttention(HardAttention, Tapered):
 
     def weights(self, plan: Plan, shared: Tensors, state: Tensors, progress: Progress | None) -> Tensors:
         shifts = state["shifts"].split_with_sizes(list(plan.bias_sizes.values()))
-        return {name: shared[name] + shift for name, shift in zip(plan.bias_sizes, shifts, strict=True)}
+        biases = [shared[name] for name in plan.bias_sizes]
+        return dict(zip(plan.bias_sizes, torch._foreach_add(biases, shifts), strict=True)) if biases else {}
 
     def gates(self, plan: Plan, state: Tensors, progress: Progress | None) -> Tensor | None:
         attention = super().gates(plan, state, progress)

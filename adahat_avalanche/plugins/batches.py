@@ -150,5 +150,5 @@ def _loading(strategy: Any, experience: Any, dataset: Any, options: dict[str, An
     is_fast = any(isinstance(plugin, FastDataPlugin) for plugin in strategy.plugins)
     for batch in accelerate(stand_in.dataloader) if is_fast else stand_in.dataloader:
         stand_in.mbatch = batch
-        stand_in._unpack_minibatch()
+        kind._unpack_minibatch(stand_in)
         yield stand_in

@@ -3,6 +3,7 @@
 from copy import deepcopy
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, AdamW
 
@@ -58,14 +59,15 @@ class GradientScalingPlugin(ProtectingPlugin):
                 "Set weight_decay=0, or use an optimizer from torch.optim."
             )
 
+        no_penalty = task.network.new_zeros().float()
+
         def scale_gradients() -> None:
             penalty = None if run.step is None else run.step.penalty
-            self._rates = rates_at(0.0 if penalty is None else penalty.item())
+            self._rates = rates_at(no_penalty if penalty is None else penalty.detach().float())
             rates = {task.shared[name]: rate for name, rate in self._rates.items()}
             decay.take_over(rates)
-            for weight, rate in rates.items():
-                if weight.grad is not None:
-                    weight.grad.mul_(rate)
+            if scaled := {weight.grad: rate for weight, rate in rates.items() if weight.grad is not None}:
+                torch._foreach_mul_(list(scaled), list(scaled.values()))
 
         run.before_step.append(scale_gradients)
         if rule.freezes and type(run.optimizer) not in _STILL_AT_ZERO:

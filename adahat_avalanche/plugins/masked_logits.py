@@ -16,7 +16,7 @@ def require_masks_unread(strategy: Any, task: TaskInTraining) -> None:
     store, mask_value = strategy.model.store, task.network.mask_value
 
     def check(masked: Tensor, gradient: Tensor) -> None:
-        if gradient[masked].nan_to_num(0, 0, 0).any():
+        if (gradient.nan_to_num(0, 0, 0) * masked).any():
             store.roll_back()
             raise ValueError(
                 f"A plugin's term of the loss reads the logits of classes that task {task.label} lacks, "

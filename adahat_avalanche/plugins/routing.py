@@ -1,6 +1,7 @@
 """Which task a call of the model means, within a strategy's loop."""
 
 import math
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -14,15 +15,20 @@ from adahat_avalanche.routed_module import NO_LABEL
 from adahat_avalanche.structure import layouts
 from adahat_avalanche.structure.calls import Call, main_output, map_tensors
 from adahat_avalanche.task_inference.inference import ready_recogniser
+from adahat_avalanche.tasks.version import Version
 
 _OTHER_CLASSES = 0.02  # The chance that evaluation leaves to the classes outside an inferred task.
 
 
 class TrainingLabels:
-    """The task labels for a call of the model while a task trains, from the `labels` that it gave, if any."""
+    """The task labels for a call of the model while a task trains, from the `labels` that it gave, if any.
 
-    def __init__(self, label: int, strategy: Any) -> None:
-        self.label, self._strategy = label, strategy
+    They are chosen on the host, from what `on_host` gives for a tensor of the batch.
+    """
+
+    def __init__(self, label: int, strategy: Any, on_host: Callable[[Tensor], Tensor] = Tensor.cpu) -> None:
+        self.label, self._strategy, self._on_host = label, strategy, on_host
+        self._owners: tuple[Any, dict[int, int]] = None, {}
 
     def between_epochs(self, model: GatedModel, call: Call, labels: Any) -> Any:
         """By default, that of the task in training."""
@@ -30,7 +36,7 @@ class TrainingLabels:
 
     def of_batch(self, model: GatedModel, call: Call, labels: Any = NO_LABEL) -> Any:
         """By default, those of the current batch, which may hold replayed examples of other tasks."""
-        of_batch = batches.task_labels(self._strategy)
+        labels, of_batch = map_tensors(self._on_host, (labels, batches.task_labels(self._strategy)))
         if of_batch is not None and not self._are_task_labels(set(of_batch.tolist()), model):
             passed_on = isinstance(labels, Tensor) and torch.equal(labels.to(of_batch), of_batch)
             of_batch, labels = None, NO_LABEL if passed_on else labels
@@ -50,7 +56,11 @@ class TrainingLabels:
 
     def _without_labels(self, model: GatedModel) -> Tensor:
         ids = batches.class_ids(self._strategy)
-        return torch.tensor([self.label]) if ids is None else _by_class(model, self.label, ids)
+        if ids is None:
+            return torch.tensor([self.label])
+        if self._owners[0] is not (version := model.store.version):
+            self._owners = version, _owners_of_classes(version, self.label)
+        return torch.tensor([self._owners[1].get(i, self.label) for i in self._on_host(ids).tolist()])
 
 
 class EvaluationRouter:
@@ -116,18 +126,14 @@ def _for_call(labels: Any, call: Call, model: GatedModel) -> Any:
     return labels if len(labels) == size else labels.repeat(math.ceil(size / len(labels)))[:size]
 
 
-def _by_class(model: GatedModel, label: int, ids: Tensor) -> Tensor:
+def _owners_of_classes(version: Version, label: int) -> dict[int, int]:
     """In batches without task labels, an example of a class that the task lacks is replayed from another."""
-    labels, version = torch.full_like(ids, label), model.store.version
-    tasks = [*version.finished.items(), (label, version.task(label))]
-    for owner, task in reversed(tasks):
-        if task is None or task.classes is None or len(ids) == 0:
+    owners: dict[int, int] = {}
+    for owner, task in reversed([*version.finished.items(), (label, version.task(label))]):
+        if task is None or task.classes is None:
             break
-        known = torch.isin(ids, task.classes.nonzero())
-        labels, ids = labels.masked_fill(known, owner), ids.masked_fill(known, -1)
-        if (ids < 0).all():
-            break
-    return labels
+        owners = dict.fromkeys(task.classes.cpu().nonzero().flatten().tolist(), owner) | owners
+    return owners
 
 
 def _with_other_classes(output: Any, mask_value: float) -> Any:

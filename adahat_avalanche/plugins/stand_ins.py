@@ -71,9 +71,12 @@ def scores_classes(strategy: Any, ids: Tensor) -> bool:
     network = strategy.model.store.network
     if network.head_grows or network.plan.head is None or network.plan.head.output == "other":
         return network.head_grows
-    width = max(network.plan.head.width, int(ids.max()) + 1)
+    is_one_class = bool((ids == ids[0]).all())  # Then it needs a rival to beat, and a class to be masked.
+    width = max(network.plan.head.width, int(ids.max()) + 1, 3 * is_one_class)
     target = ids[:, None].to(network.device) == torch.arange(width, device=network.device)
     signs, absent = target + network.new_zeros(1), ~target.any(0)
+    if is_one_class:
+        absent[absent.byte().argmax()] = False
 
     def loss(sign: int, mask_value: float) -> float:
         return _loss_with(strategy, (sign * signs).masked_fill(absent, mask_value))

@@ -12,6 +12,8 @@ from torch.optim import Optimizer
 
 from adahat_avalanche.methods.tapering import taper
 from adahat_avalanche.model import GatedModel
+from adahat_avalanche.plugins.host_copies import HostCopies
+from adahat_avalanche.plugins.losses import LossWatch
 from adahat_avalanche.plugins.pace import Pace
 from adahat_avalanche.plugins.routing import TrainingLabels
 from adahat_avalanche.plugins.streams import Piece
@@ -39,7 +41,8 @@ class TaskRun:
     ) -> None:
         self.task, self.piece, self.companion = task, piece, companion
         self._strategy, self.model, self.optimizer = strategy, strategy.model, strategy.optimizer
-        self._labels = TrainingLabels(task.label, strategy)
+        self.losses, copies = LossWatch(self.model.store, task.label), HostCopies()
+        self._labels = TrainingLabels(task.label, strategy, copies.of)
         self._batch: int | None = None  # The number of batches so far, within an epoch.
         self._batches = 0
         self._progress: Progress | None = None  # Of the gradients that the optimizer has yet to apply.
@@ -54,7 +57,9 @@ class TaskRun:
         self.scope.callback(self.before_step.clear)
         self.scope.callback(self._pace.restore)
         self.scope.callback(self.model.store.drop_if_untrained, task)
+        self.scope.callback(self.losses.clear)
         self.scope.enter_context(self.model.routed_by(self))
+        self.scope.enter_context(copies.watching(strategy))
         self.scope.enter_context(strategy.optimizer.register_step_pre_hook(partial(self._on_step, 1)))
         self.scope.enter_context(strategy.optimizer.register_step_post_hook(partial(self._on_step, -1)))
 
@@ -85,6 +90,7 @@ class TaskRun:
 
     def end_epoch(self) -> None:
         self.step = self._batch = None
+        self.losses.check()
 
     def _over_pieces(self, within: Progress) -> Progress:
         """A task that comes in pieces is one epoch of all their steps."""

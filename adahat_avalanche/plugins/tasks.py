@@ -1,6 +1,5 @@
 """Take a gated model through each task: begin it, follow its steps, and commit it."""
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -95,12 +94,7 @@ class TaskPlugin(SupervisedPlugin):
             require_masks_unread(strategy, self._run.task)
 
     def after_backward(self, strategy: Any, **kwargs: Any) -> None:
-        if not math.isfinite(loss := strategy.loss.item()):
-            strategy.model.store.roll_back()
-            raise FloatingPointError(
-                f"The loss became {loss} while training task {self._piece.label}. This training of the task "
-                "is undone. Check the data for NaN, lower the learning rate, or clip the gradients."
-            )
+        self._run.losses.add(strategy.loss)
 
     def after_update(self, strategy: Any, **kwargs: Any) -> None:
         self._run.end_step()
@@ -173,6 +167,8 @@ class TaskPlugin(SupervisedPlugin):
     def refresh(self, strategy: Any) -> None:
         """Let an unfinished task be evaluated or saved as it would be stored now."""
         task = strategy.model.store.version.training if strategy.model.has_gates else None
+        if self._run is not None:
+            self._run.losses.check()
         if task is not None and task.refreshed_at != task.sample.steps:
             self._take_statistics(strategy, profile=self.infers(strategy))
             task.refreshed_at = task.sample.steps

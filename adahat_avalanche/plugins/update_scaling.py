@@ -27,15 +27,16 @@ class UpdateScalingPlugin(ProtectingPlugin):
         # Where every factor is 0 or 1, this first copy serves for all steps.
         scaled = [weight for weight, factor in factors.items() if (factor * (factor - 1)).any()]
 
+        undone = {weight: 1 - factor for weight, factor in factors.items()}
+
         def note_weights() -> None:
-            for weight in scaled:
-                before[weight].copy_(weight)
+            if scaled:
+                torch._foreach_copy_([before[weight] for weight in scaled], scaled)
             decay.take_over({})  # Only what the method exempts is spared. The rest is part of the update.
 
         def scale_updates() -> None:
-            for weight, factor in factors.items():
-                if weight.grad is not None:  # Or the optimizer has passed it over.
-                    torch.lerp(before[weight], weight, factor, out=weight)
+            if stepped := [weight for weight in undone if weight.grad is not None]:
+                torch._foreach_lerp_(stepped, [before[w] for w in stepped], [undone[w] for w in stepped])
 
         run.before_step.append(note_weights)
         run.after_step.append(scale_updates)

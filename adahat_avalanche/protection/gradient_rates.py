@@ -23,15 +23,19 @@ class CountRates:
         self._sizes = [count.numel() for count in counts.values()]
         self._joined = torch.cat([count.flatten() for count in counts.values()] or [torch.zeros(0)]).float()
         with preserved_randomness():
-            rates = rule.rate(torch.arange(3.0, device=self._joined.device), 0.5, 3)
+            rates = rule.rate(
+                torch.arange(3.0, device=self._joined.device), self._joined.new_full((), 0.5), 3
+            )
         _require_rates(rule, rates, torch.Size([3]), "For the importances 0, 1 and 2")
+        self._latest: Rates = {}
         self.partial = bool(((rates > 0) & (rates < 1)).any())
 
-    def __call__(self, sparsity: float) -> Rates:
-        rates = self._rule.rate(self._joined, sparsity, self._number).split_with_sizes(self._sizes)
-        return {
-            name: rate.view(shape) for (name, shape), rate in zip(self._shapes.items(), rates, strict=True)
-        }
+    def __call__(self, sparsity: Tensor) -> Rates:
+        if not (self._latest and self._rule.steady):
+            rates = self._rule.rate(self._joined, sparsity, self._number).split_with_sizes(self._sizes)
+            pairs = zip(self._shapes.items(), rates, strict=True)
+            self._latest = {name: rate.view(shape) for (name, shape), rate in pairs}
+        return self._latest
 
 
 class LayerRates:
@@ -51,7 +55,7 @@ class LayerRates:
         self._importances = {name: c.float().expand_as(weights[name]) for name, c in importances.items()}
         self._checked: set[str] = set()
 
-    def __call__(self, sparsity: float) -> Rates:
+    def __call__(self, sparsity: Tensor) -> Rates:
         rates = {}
         for name, weight in self._weights.items():
             if weight.grad is not None:

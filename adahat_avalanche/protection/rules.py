@@ -21,17 +21,22 @@ class AdjustmentRule(ABC):
     """
 
     @property
+    def steady(self) -> bool:
+        """Whether the rates are the same at every step of a task. `rate` is then asked only at the first."""
+        return False
+
+    @property
     def freezes(self) -> bool:
         """Whether every weight in use always has the rate 0. Finished tasks then never change."""
         return False
 
     @abstractmethod
-    def rate(self, importance: Tensor, sparsity: float, task_number: int) -> Tensor:
+    def rate(self, importance: Tensor, sparsity: Tensor, task_number: int) -> Tensor:
         """Return a rate for each entry of `importance`, at every training step.
 
         Args:
             importance: How many other tasks use each weight; 0 for a free one.
-            sparsity: R of Eq. 6 at this step.
+            sparsity: R of Eq. 6 at this step, as a tensor of one number.
             task_number: The place of the task in training, counted from 1.
         """
 
@@ -45,7 +50,7 @@ class LayerStep:
         weight: Its values. Do not edit them.
         gradient: Its gradient, after any clipping and before the rate. Do not edit it.
         importance: How many other tasks use each of its entries, in its shape.
-        sparsity: R of Eq. 6 at this step.
+        sparsity: R of Eq. 6 at this step, as a tensor of one number.
         task_number: The place of the task in training, counted from 1.
         memory: The rule's own tensors for this weight. They last from task to task, and are in checkpoints.
     """
@@ -54,7 +59,7 @@ class LayerStep:
     weight: Tensor
     gradient: Tensor
     importance: Tensor
-    sparsity: float
+    sparsity: Tensor
     task_number: int
     memory: dict[str, Tensor]
 
@@ -84,10 +89,14 @@ class ConstantRule(AdjustmentRule):
         number(at_least=0, at_most=1).check("A constant rate", self.value)
 
     @property
+    def steady(self) -> bool:
+        return type(self).rate is ConstantRule.rate
+
+    @property
     def freezes(self) -> bool:
         return self.value == 0
 
-    def rate(self, importance: Tensor, sparsity: float, task_number: int) -> Tensor:
+    def rate(self, importance: Tensor, sparsity: Tensor, task_number: int) -> Tensor:
         return torch.where(importance > 0, float(self.value), 1.0)
 
 
@@ -95,7 +104,7 @@ class ConstantRule(AdjustmentRule):
 class RandomRule(AdjustmentRule):
     """HAT-random: a fresh uniform rate for every weight in use, at every step."""
 
-    def rate(self, importance: Tensor, sparsity: float, task_number: int) -> Tensor:
+    def rate(self, importance: Tensor, sparsity: Tensor, task_number: int) -> Tensor:
         return torch.rand_like(importance).masked_fill_(importance == 0, 1.0)
 
 
@@ -111,19 +120,19 @@ class AdaptiveRule(AdjustmentRule):
         number(above=0).check("alpha", self.alpha)
         number(above=0).check("epsilon", self.epsilon)
 
-    def rate(self, importance: Tensor, sparsity: float, task_number: int) -> Tensor:
+    def rate(self, importance: Tensor, sparsity: Tensor, task_number: int) -> Tensor:
         return adjustment_rate(importance, sparsity, self.alpha, self.epsilon)
 
 
 class NoSumRule(AdaptiveRule):
     """AdaHAT-no-sum: every weight in use is as important as the task's number."""
 
-    def rate(self, importance: Tensor, sparsity: float, task_number: int) -> Tensor:
+    def rate(self, importance: Tensor, sparsity: Tensor, task_number: int) -> Tensor:
         return super().rate(importance.sign() * task_number, sparsity, task_number)
 
 
 class NoRegRule(AdaptiveRule):
     """AdaHAT-no-reg: the network's sparsity is taken to be 0."""
 
-    def rate(self, importance: Tensor, sparsity: float, task_number: int) -> Tensor:
-        return super().rate(importance, 0.0, task_number)
+    def rate(self, importance: Tensor, sparsity: Tensor, task_number: int) -> Tensor:
+        return adjustment_rate(importance, 0.0, self.alpha, self.epsilon)

@@ -91,10 +91,14 @@ class SharedNetwork:
         _note_width(linear)
 
     def gated(
-        self, tensors: Mapping[str, Tensor], gates: Tensor, layers: list[Layer], multiply: Any = torch.mul
+        self,
+        tensors: Mapping[str, Tensor],
+        by_name: Mapping[str, Tensor],
+        layers: list[Layer],
+        multiply: Any = torch.mul,
     ) -> dict[str, Tensor]:
         """The weights of these layers and of the head, with each column multiplied by its unit's gate."""
-        by_name, head = self.plan.by_gate(gates), self.plan.head
+        head = self.plan.head
         products = {
             layer.weight: multiply(tensors[layer.weight], layer.on_columns(by_name[layer.gate]))
             for layer in layers

@@ -58,7 +58,8 @@ def begin(
         method.after_resume(task)
     start = earlier.own if earlier else origin if classes is None else {}
     so_far = {name: start[name] for name in network.head_names if name in start}
-    head, task.classes = head_for(network, classes, so_far, earlier.classes if earlier else None)
+    head, flags = head_for(network, classes, so_far, earlier.classes if earlier else None)
+    task.set_classes(flags)
     task.width = max(map(len, head.values()), default=0)
     if earlier:
         task.profile, task.fingerprint = earlier.profile, earlier.fingerprint

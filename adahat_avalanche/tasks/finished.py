@@ -58,13 +58,13 @@ class FinishedTask:
         visible = {n: _masked(t, masks[n]) if n in masks else t.clone() for n, t in shared.items()}
         adapted = self.method.weights(plan, {name: visible[name] for name in plan.shared}, state, None)
         tensors = {**visible, **adapted, **_cloned(self.own)}
-        tensors |= network.gated(tensors, claims.units, [])
+        tensors |= network.gated(tensors, plan.by_gate(claims.units), [])
         factors = unit_factors(self.method, plan, state, self.method.gates(plan, state, None))
         if factors is not None:
             # These are copies already, and a second one would double the cost.
             in_place = not torch.is_grad_enabled() and adapted.keys() <= plan.bias_sizes.keys()
             tensors |= network.gated(
-                tensors, factors, list(plan.layers), Tensor.mul_ if in_place else torch.mul
+                tensors, plan.by_gate(factors), list(plan.layers), Tensor.mul_ if in_place else torch.mul
             )
         replica = network.replica(tensors, absent_classes(self.classes), self.settings).isolated(
             share_hooks=True

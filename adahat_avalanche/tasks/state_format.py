@@ -115,8 +115,8 @@ def restore(store: TaskStore, header: Header, state: Tensors) -> None:
     if entry := header["training"]:
         saved = task_at("training", entry)
         task = new_task(store, entry["label"], saved.method, version)
-        task.width, task.classes = saved.width, saved.classes
-        task.profile, task.fingerprint = saved.profile, saved.fingerprint
+        task.width, task.profile, task.fingerprint = saved.width, saved.profile, saved.fingerprint
+        task.set_classes(saved.classes)
         version = replace(version, training=task)
     store.method_state.hold(as_parameters(groups["method_state"], header["parameters"]))
     if network.head_names and (weight := state.get(f"net.{network.head_names[0]}")) is not None:

@@ -172,9 +172,8 @@ class TaskStore:
     def revert_claimed_weights(self) -> None:
         """Undo stray writes in the working copy, so that the task learns on the weights that it will get."""
         snapshot, working = self._transaction.snapshot, self.network.shared()
-        for name, flags in self.frozen().items():
-            if flags.any():
-                torch.where(flags, snapshot[name], working[name], out=working[name])
+        for name, flags in ({} if self._transaction.moves_claimed else self.frozen()).items():
+            torch.where(flags, snapshot[name], working[name], out=working[name])
 
     def move(self, function: Callable[[Tensor], Tensor]) -> None:
         """Follow the network to another device or type. No transaction may be open."""
@@ -183,7 +182,8 @@ class TaskStore:
         origin, pretrained = map_tensors(function, (version.origin, version.pretrained_weights))
         if (task := version.training) is not None:
             task.usage, task.pretrained, task.narrowing = task.usage.to(device), self.usage_of(), {}
-            task.classes, task.profile = map_tensors(function, (task.classes, task.profile))
+            task.profile = map_tensors(function, task.profile)
+            task.set_classes(map_tensors(function, task.classes))
         self.version = Version(version.usage.to(device), finished, task, None, origin, pretrained)
         self.dtype_marker = function(self.dtype_marker)
 

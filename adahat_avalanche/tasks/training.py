@@ -65,6 +65,7 @@ class TaskInTraining:
     trainable: frozenset[str] = frozenset()
     width: int = 0
     classes: Tensor | None = None
+    absent: Tensor | None = None  # Flags on the other classes, if its head has any.
     trained_norms: list[str] = field(default_factory=list)  # Those that the latest step updated.
     sample: BatchSample = field(default_factory=BatchSample)
     profile: Tensors = field(default_factory=dict)
@@ -92,6 +93,9 @@ class TaskInTraining:
         head = {} if self.network.head_is_fixed else self.network.head()
         return [*head.values(), *self.method_state.parameters()]
 
+    def set_classes(self, classes: Tensor | None) -> None:
+        self.classes, self.absent = classes, absent_classes(classes)
+
     def replica(self, progress: Progress, gates: Tensor | None) -> Replica:
         """The network as a training step runs it."""
         plan, state = self.plan, self.state
@@ -100,12 +104,13 @@ class TaskInTraining:
         tensors |= self.network.head(self.width)
         on_inputs, on_weights = self._gated_layers
         if factors is not None:
-            tensors |= self.network.gated(self.shared | tensors, factors, on_weights)
-        replica = self.network.replica(tensors, absent_classes(self.classes))
+            by_gate = plan.by_gate(factors)
+            tensors |= self.network.gated(self.shared | tensors, by_gate, on_weights)
+        replica = self.network.replica(tensors, self.absent)
         for name in self.frozen_norms:
             replica.modules[name].training = False
         if factors is not None:
-            gate_inputs(replica, on_inputs, plan.by_gate(factors))
+            gate_inputs(replica, on_inputs, by_gate)
         narrow(replica, self.narrowing)
         use_centre_taps(replica.modules.values())
         return replica
