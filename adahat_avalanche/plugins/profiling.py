@@ -7,13 +7,18 @@ from typing import Any
 
 from adahat_avalanche.plugins.batches import Batch, sampled
 from adahat_avalanche.plugins.streams import Piece
-from adahat_avalanche.task_inference.inference import recogniser
+from adahat_avalanche.task_inference.inference import recogniser, store_profile
+from adahat_avalanche.tasks.method import Tensors
 
 _COMPACT_EXAMPLES = 1024
 
 
-def profile(strategy: Any, piece: Piece) -> None:
+def profile(strategy: Any, piece: Piece, lasting: Tensors | None = None) -> Tensors | None:
+    """Returns the statistics if training cannot change them. Given as `lasting`, they spare a pass."""
     model, label = strategy.model, piece.label
+    if lasting is not None:
+        store_profile(model.store, label, lasting)
+        return lasting
     try:
         count = recogniser(model.dispatcher).most_examples if model.infers_tasks else _COMPACT_EXAMPLES
         with _sample(strategy, piece, count) as sample:
@@ -23,6 +28,9 @@ def profile(strategy: Any, piece: Piece) -> None:
             raise
         # Training with labels needs no evaluation transform on the training set, so it goes on.
         warnings.warn(f"infer_task will not know task {label}: its data failed with {error!r}.", stacklevel=2)
+        return None
+    found = recogniser(model.dispatcher)
+    return None if found.follows_training else found.profiles.get(label)
 
 
 def require_profilable(strategy: Any, piece: Piece) -> None:

@@ -19,7 +19,7 @@ from adahat_avalanche.plugins.routing import TrainingLabels
 from adahat_avalanche.plugins.streams import Piece
 from adahat_avalanche.protection.step_limits import StepLimits
 from adahat_avalanche.structure.calls import Call
-from adahat_avalanche.tasks.method import Progress
+from adahat_avalanche.tasks.method import Progress, Tensors
 from adahat_avalanche.tasks.training import Step, TaskInTraining
 
 
@@ -32,6 +32,7 @@ class TaskRun:
     Attributes:
         step: The batch that is between its forward pass and its update, if any.
         limits: On the steps of what adapts a pretrained network.
+        profile: The statistics by which the task is inferred, once taken, if training cannot change them.
         before_step, after_step: Called within `optimizer.step()`, so after any clipping and unscaling.
         scope: Closing it undoes all that the run has set up.
     """
@@ -49,6 +50,7 @@ class TaskRun:
         self._depth = 0  # An optimizer's hooks fire twice where a subclass's step calls its parent's.
         self._pace = Pace(strategy)
         self.limits = StepLimits({})
+        self.profile: Tensors | None = None
         self.step: Step | None = None
         self.before_step: list[Callable[[], None]] = [self._prepare_state]
         self.after_step: list[Callable[[], None]] = [self._settle_state]

@@ -77,7 +77,7 @@ class TaskPlugin(SupervisedPlugin):
         companion = self._run.companion if goes_on and self._run else optimizers.companion_of(optimizer)
         strategy.optimized_param_id = None  # Avalanche's record of the parameters that were just replaced.
         self._run = TaskRun(strategy, task, piece, companion)
-        self._run.limits = fine_tuning.start(strategy, task, piece, is_new)
+        fine_tuning.start(strategy, self._run, is_new)
 
     def before_training_exp(self, strategy: Any, **kwargs: Any) -> None:
         if not any(isinstance(plugin, ProtectingPlugin) for plugin in strategy.plugins):
@@ -204,11 +204,13 @@ class TaskPlugin(SupervisedPlugin):
 
     def _commit(self, strategy: Any) -> None:
         strategy.model.store.commit(partial(self._take_statistics, strategy, profile=True))
+        if self._run is not None:  # Or these copies would outlive `forget`.
+            self._run.profile, self._run.task.profile = None, {}
 
     def _take_statistics(self, strategy: Any, profile: bool) -> None:
         recalibrate(task := strategy.model.store.version.training)
         if profile and self._run is not None and task is self._run.task:  # Only then is its data at hand.
-            profiling.profile(strategy, self._run.piece)
+            self._run.profile = profiling.profile(strategy, self._run.piece, self._run.profile)
 
 
 def gated_model(strategy: Any) -> GatedModel:

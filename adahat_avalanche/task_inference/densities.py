@@ -20,6 +20,7 @@ class Densities(Recogniser):
     """An example goes to the task with the least sum of surprise and doubt."""
 
     most_examples = 1024
+    follows_training = True
 
     def profile(self, label: int, sample: Sample, compact: bool) -> Tensors:
         views: list[Tensor] = []

@@ -22,7 +22,7 @@ class Discriminant:
 
     def __init__(self, shares: Sequence[Share]) -> None:
         counts = torch.cat([share.counts for share in shares])
-        means = torch.cat([share.means for share in shares]).float()
+        means = torch.cat([share.class_means() for share in shares])
         self._root = _covariance_root(shares, means, int((counts - 1).sum()))
         self._centre = means.mean(0)
         self._means = self._whitened(means - self._centre)

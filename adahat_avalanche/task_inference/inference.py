@@ -5,9 +5,11 @@ from dataclasses import replace
 import torch
 
 from adahat_avalanche.task_inference.densities import Densities
+from adahat_avalanche.task_inference.features import backbone_end
 from adahat_avalanche.task_inference.recogniser import Recogniser, Sample
 from adahat_avalanche.task_inference.shared_statistics import SharedStatistics
 from adahat_avalanche.tasks.dispatch import Dispatcher
+from adahat_avalanche.tasks.method import Tensors
 from adahat_avalanche.tasks.store import TaskStore
 
 
@@ -17,7 +19,7 @@ def recogniser(dispatcher: Dispatcher) -> Recogniser:
     if profile := next((task.profile for task in store.version.tasks.values() if task.profile), None):
         is_shared = "means" in profile
     else:
-        is_shared = "" in store.pretrained and store.network.plan.head is not None
+        is_shared = backbone_end(store.network, store.pretrained) is not None
     return (SharedStatistics if is_shared else Densities)(dispatcher)
 
 
@@ -40,11 +42,15 @@ def take_profile(dispatcher: Dispatcher, label: int, sample: Sample, compact: bo
     store, network = dispatcher.store, dispatcher.store.network
     if network.plan.layout == "unknown":
         return
-    version, device = store.version, network.device
+    device = network.device
     moved = (
         (call.map(lambda t: t.to(device)), ids if ids is None else ids.to(device)) for call, ids in sample
     )
-    profile = recogniser(dispatcher).profile(label, moved, compact)
+    store_profile(store, label, recogniser(dispatcher).profile(label, moved, compact))
+
+
+def store_profile(store: TaskStore, label: int, profile: Tensors) -> None:
+    version = store.version
     tensors = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in profile.items()}
     if version.training and version.training.label == label:
         version.training.profile = tensors

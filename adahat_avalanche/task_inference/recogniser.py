@@ -22,6 +22,8 @@ class Recogniser(ABC):
 
     most_examples: ClassVar[int]
     """How many of a task's examples are worth reading for its profile."""
+    follows_training: ClassVar[bool]
+    """Whether a profile depends on what the task has learned, and so has to be taken again after steps."""
 
     def __init__(self, dispatcher: Dispatcher) -> None:
         self.dispatcher, self.store, self.network = dispatcher, dispatcher.store, dispatcher.store.network

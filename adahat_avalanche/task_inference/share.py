@@ -4,8 +4,11 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+MOST_BYTES = 1_000_000
 MOST_OWN_AXES = 16  # Of one class.
+_BLUR = 1.0  # Of the variances, added to the draws: new examples vary in ways that the known ones did not.
 _LEVELS = 127  # An axis is stored in 8 bits for each feature.
 
 
@@ -25,6 +28,7 @@ class Share:
     row_factors: Tensor
     column_factors: Tensor
     rest: Tensor  # In units of the squared column factors, so that it survives half precision.
+    mean_scale: Tensor | None = None  # If the means are whole numbers: each feature's zero, and its unit.
 
     @classmethod
     def fit(
@@ -36,7 +40,7 @@ class Share:
         if earlier is not None:
             own, common = earlier.axes()
             rest, labels = earlier.diagonal(), earlier.classes.tolist()
-            for label, *old in zip(labels, earlier.counts.tolist(), earlier.means.float(), own, strict=True):
+            for label, *old in zip(labels, earlier.counts.tolist(), earlier.class_means(), own, strict=True):
                 groups[label] = _Group(*old) + groups[label] if label in groups else _Group(*old)
         classes, members = zip(*sorted(groups.items()), strict=True)
         variance = rest + common.square().sum(0) + sum(group.rows.square().sum(0) for group in members)
@@ -45,9 +49,9 @@ class Share:
         ).sqrt()  # So that large features do not take every axis.
 
         size, spanned = len(scale), [group.count - 1 for group in members]
-        affordable = max(
-            0, int((most_bytes - 8 - widths.nbytes - 8 * size - len(classes) * (2 * size + 16)) / (size + 4))
-        )
+        means = _stored_means(torch.stack([group.mean for group in members]), most_bytes / 2)
+        taken = sum(t.nbytes for t in (*means.values(), widths)) + 8 + 8 * size + 16 * len(classes)
+        affordable = max(0, int((most_bytes - taken) / (size + 4)))
         each = min(MOST_OWN_AXES, max(spanned), size, affordable // (2 * len(classes)))
         parts = [_split(group.rows / scale, each) for group in members]
         left = torch.cat([common / scale, *(remainder for _, remainder in parts)])
@@ -59,13 +63,25 @@ class Share:
             widths=widths,
             classes=ids.new_tensor(classes),
             counts=ids.new_tensor([group.count for group in members], dtype=torch.long),
-            means=torch.stack([group.mean for group in members]).half(),
             own_axes=torch.tensor(each, device=ids.device),
             codes=(axes / row_factors).round().to(torch.int8),
             row_factors=row_factors,
             column_factors=scale,
             rest=(variance / scale.square() - axes.square().sum(0)).clamp(min=0),
+            **means,
         )
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: tensor for name, tensor in vars(self).items() if tensor is not None}
+
+    def class_means(self) -> Tensor:
+        """Of shape (classes, features)."""
+        if self.mean_scale is None:
+            return self.means.float()
+        (zero, unit), codes = self.mean_scale.float(), self.means
+        if codes.shape[1] < len(zero):
+            codes = torch.stack([codes // 16, codes % 16], 2).flatten(1)[:, : len(zero)]
+        return zero + unit * codes
 
     def axes(self) -> tuple[Tensor, Tensor]:
         """The classes' own, of shape (classes, axes, features), and the common ones."""
@@ -81,6 +97,31 @@ class Share:
         own, common = self.axes()
         rows = torch.cat([own.flatten(0, 1), common])
         return rows.T @ rows + self.diagonal().diag()
+
+    def draw(self, count: int) -> tuple[Tensor, Tensor]:
+        """`count` random examples of each class, in the first layer's features, and their classes' places."""
+        width = int(self.widths[0])
+        means = self.class_means()[:, :width]
+        covariance = self.scatter()[:width, :width] / max(1, int((self.counts - 1).sum()))
+        variances = covariance.diagonal() + 1e-3 * means.var(0, correction=0) + 1e-12
+        covariance.diagonal().add_(with_floor(variances, self.widths[:1]), alpha=_BLUR / 2)
+        places = torch.arange(len(means), device=means.device).repeat(count)
+        noise = torch.randn(len(places), width).to(means) @ torch.linalg.cholesky(covariance).T
+        return means[places] + noise, places
+
+
+def _stored_means(means: Tensor, most_bytes: float) -> dict[str, Tensor]:
+    """In 16, 8 or 4 bits, so that many classes still leave room for their scatter."""
+    if 2 * means.numel() <= most_bytes and means.half().isfinite().all():
+        return {"means": means.half()}
+    in_pairs = means.numel() > most_bytes and means.shape[1] > 1
+    least, most = means.aminmax(dim=0)
+    unit = ((most - least) / (15 if in_pairs else 255)).clamp(min=1e-12)
+    codes = ((means - least) / unit).round()
+    if in_pairs:
+        codes = pad(codes, (0, codes.shape[1] % 2))
+        codes = 16 * codes[:, ::2] + codes[:, 1::2]
+    return {"means": codes.to(torch.uint8), "mean_scale": torch.stack([least, unit])}
 
 
 def with_floor(variances: Tensor, widths: Tensor) -> Tensor:

@@ -1,9 +1,8 @@
 """For pretrained networks: one classifier on the frozen features, and the word of the two likeliest tasks."""
 
 import math
-from operator import is_
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, finalize
 
 import torch
 from torch import Tensor
@@ -11,40 +10,44 @@ from torch import Tensor
 from adahat_avalanche.structure import layouts
 from adahat_avalanche.structure.calls import Call, main_output, map_tensors
 from adahat_avalanche.task_inference.discriminant import Discriminant
-from adahat_avalanche.task_inference.features import layer_features
+from adahat_avalanche.task_inference.features import Features, read_features
 from adahat_avalanche.task_inference.recogniser import Recogniser, Sample, class_ids
-from adahat_avalanche.task_inference.share import Share
+from adahat_avalanche.task_inference.share import MOST_BYTES, Share
 from adahat_avalanche.tasks.method import Tensors
 from adahat_avalanche.tasks.store import TaskStore
 
-_MOST_BYTES = 1_000_000
 _FROZEN_WEIGHT, _ADAPTED_WEIGHT = 40.0, 0.4  # They make the sum a calibrated log-probability.
 _REACH = 4.0  # A task that the frozen features put further behind than this is not asked.
 _LEAST_SCORE = -100.0  # Below the task's best, so that no class of its own looks masked.
 
-# Each model's discriminant, with the profiles that it was made from. Making one takes about a second.
-_discriminants: WeakKeyDictionary[TaskStore, tuple[list[Tensors], Discriminant]] = WeakKeyDictionary()
+# Each model's discriminant, by the ids of the means that it was made from. Making one takes about a second.
+_discriminants: WeakKeyDictionary[TaskStore, dict[tuple[int, ...], Discriminant]] = WeakKeyDictionary()
 
 
 class SharedStatistics(Recogniser):
     """A class scores by its fit to the frozen features, plus its log-probability within its own task."""
 
     most_examples = 16_384
+    follows_training = False
 
     def profile(self, label: int, sample: Sample, compact: bool) -> Tensors:
-        task, frozen = self.version.task(label), self.dispatcher.prepared(None)
-        rows, classes = [], []
+        frozen, batches, classes = self.dispatcher.prepared(None), [], []
         for call, given in sample:
-            rows.append(torch.cat(parts := layer_features(self.network, frozen, call), 1))
-            classes.append(class_ids(given if task and task.classes is not None else None, rows[-1]))
-        features, ids = torch.cat(rows), torch.cat(classes).long()
-        widths = ids.new_tensor([part.shape[1] for part in parts])
+            batches.append(read_features(self.network, self.store.pretrained, frozen, call))
+            classes.append(class_ids(given, batches[-1].layers[0]))
+        return self.share(label, Features.joined(batches), torch.cat(classes), compact)
+
+    def share(self, label: int, frozen: Features, ids: Tensor, compact: bool) -> Tensors:
+        """The `profile`, from features that have been read already."""
+        task, features = self.version.task(label), torch.cat(frozen.layers, 1)
+        ids = class_ids(ids if task and task.classes is not None else None, features).long()
+        widths = ids.new_tensor([layer.shape[1] for layer in frozen.layers])
         # A task that returns adds to what it had.
         returned = self.version.finished.get(label) if task is self.version.training else None
         earlier = Share(**returned.profile) if returned and returned.profile else None
-        most_bytes = min(_MOST_BYTES, self.compact_bytes if compact else math.inf)
+        most_bytes = min(MOST_BYTES, self.compact_bytes if compact else math.inf)
         with torch.autocast(features.device.type, enabled=False):
-            return vars(Share.fit(features[ids >= 0], ids[ids >= 0], widths, most_bytes, earlier))
+            return Share.fit(features[ids >= 0], ids[ids >= 0], widths, most_bytes, earlier).tensors()
 
     @torch.no_grad()
     def infer(self, call: Call) -> Tensor:
@@ -80,22 +83,28 @@ class SharedStatistics(Recogniser):
         sources = rows.gather(0, winners[None])[0]
         return labels, layouts.joined(list(outputs.values()), sizes, sources, shares, layout)
 
+    def frozen_features(self, call: Call) -> Tensor:
+        """Of shape (examples, features)."""
+        frozen = self.dispatcher.prepared(None)
+        return torch.cat(read_features(self.network, self.store.pretrained, frozen, call).layers, 1)
+
     @torch.no_grad()
     def _frozen_scores(self, call: Call) -> tuple[Tensor, ...]:
         """For each task, of shape (examples, the classes in its share)."""
-        features = torch.cat(layer_features(self.network, self.dispatcher.prepared(None), call), 1)
-        profiles = list(self.profiles.values())
-        made_from, discriminant = _discriminants.get(self.store, ([], None))
+        features = self.frozen_features(call)
         with torch.autocast(features.device.type, enabled=False):
-            if (
-                discriminant is None
-                or len(made_from) != len(profiles)
-                or not all(map(is_, made_from, profiles, strict=True))
-            ):
-                discriminant = Discriminant([Share(**profile) for profile in profiles])
-                _discriminants[self.store] = profiles, discriminant
-            scores = -_FROZEN_WEIGHT * discriminant.surprise(features)
-        return scores.split_with_sizes([len(profile["classes"]) for profile in profiles], dim=1)
+            scores = -_FROZEN_WEIGHT * self._discriminant().surprise(features)
+        return scores.split_with_sizes([len(profile["classes"]) for profile in self.profiles.values()], dim=1)
+
+    def _discriminant(self) -> Discriminant:
+        means = [profile["means"] for profile in self.profiles.values()]
+        kept, key = _discriminants.setdefault(self.store, {}), tuple(map(id, means))
+        if (discriminant := kept.get(key)) is None:
+            kept.clear()
+            kept[key] = discriminant = Discriminant([Share(**profile) for profile in self.profiles.values()])
+            for tensor in means:  # It must not outlive a task that is forgotten.
+                finalize(tensor, kept.pop, key, None)
+        return discriminant
 
     def _combined(self, label: int, output: Any, frozen: Tensor) -> tuple[Any, Tensor]:
         """A task's output with the `frozen` scores in its logits, and each example's best score."""

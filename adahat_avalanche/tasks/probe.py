@@ -8,7 +8,9 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, linear
 
 _PENALTY = 0.2  # On the weights, beside the summed loss of features whose total variance is 1.
-_UNDERFIT = 0.75  # A probe that gets fewer of its own examples right is fitted again without the penalty.
+_UNDERFIT = 0.75  # A probe that gets fewer of its own examples right may need a lighter penalty.
+_LIGHTER = 0.02, 0.002, 0.0
+_HELD_OUT = 5  # One in so many of each class's examples.
 _MOST_ITERATIONS = 100
 
 
@@ -19,15 +21,28 @@ def fit_probe(features: Tensor, targets: Tensor, classes: int) -> tuple[Tensor, 
     spread = spread.where(spread > 1e-6, 1)
     x = (features - mean) / spread
     with torch.autocast(x.device.type, enabled=False):
-        weight, bias = _solve(x, targets, classes, _PENALTY, _MOST_ITERATIONS)
+        weight, bias = _solve(x, targets, classes, _PENALTY)
         if (linear(x, weight, bias).argmax(1) == targets).float().mean() < _UNDERFIT:
-            weight, bias = _solve(x, targets, classes, 0, 3 * _MOST_ITERATIONS)
+            weight, bias = _solve(x, targets, classes, _best_penalty(x, targets, classes))
         return weight / spread, bias - weight @ mean / spread
 
 
-def _solve(
-    x: Tensor, targets: Tensor, classes: int, strength: float, iterations: int
-) -> tuple[Tensor, Tensor]:
+def _best_penalty(x: Tensor, targets: Tensor, classes: int) -> float:
+    """The one with the least loss on held-out examples: a hard task, too, leaves many examples wrong."""
+    ordered, order = targets.sort(stable=True)
+    place_in_class = torch.arange(len(x), device=x.device) - torch.searchsorted(ordered, ordered)
+    is_held = place_in_class % _HELD_OUT == _HELD_OUT - 1
+    held, kept = order[is_held], order[~is_held]
+
+    def loss(strength: float) -> float:
+        weight, bias = _solve(x[kept], targets[kept], classes, strength)
+        return float(cross_entropy(linear(x[held], weight, bias), targets[held]))
+
+    return min(_PENALTY, *_LIGHTER, key=loss) if len(held) else 0.0
+
+
+def _solve(x: Tensor, targets: Tensor, classes: int, strength: float) -> tuple[Tensor, Tensor]:
+    iterations = _MOST_ITERATIONS * (1 if strength == _PENALTY else 3)
     weight, bias = x.new_zeros(classes, x.shape[1]).requires_grad_(), x.new_zeros(classes).requires_grad_()
     solver = torch.optim.LBFGS([weight, bias], max_iter=iterations, line_search_fn="strong_wolfe")
 

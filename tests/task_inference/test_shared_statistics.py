@@ -1,5 +1,7 @@
 """Prediction without a task label, on a pretrained network."""
 
+import weakref
+
 import pytest
 import torch
 from avalanche.benchmarks import tensors_benchmark
@@ -7,7 +9,9 @@ from scenes import blobs, build
 from torch import nn
 
 from adahat_avalanche import HAT, GatedModel, SparseHAT
+from adahat_avalanche.task_inference.discriminant import Discriminant
 from adahat_avalanche.task_inference.share import Share
+from adahat_avalanche.task_inference.shared_statistics import SharedStatistics
 
 TASKS = [blobs(seed, (2 * seed, 2 * seed + 1), size=32) for seed in range(4)]
 X, Y = map(torch.cat, zip(*TASKS, strict=True))
@@ -103,4 +107,47 @@ def test_a_share_that_is_added_to_has_the_scatter_of_all_its_examples():
 
 def test_a_share_fills_its_bytes_and_no_more():
     share = Share.fit(torch.randn(300, 200), torch.arange(300) % 5, torch.tensor([200]), 20_000)
-    assert 19_000 < sum(tensor.nbytes for tensor in vars(share).values()) <= 20_000
+    assert 19_000 < sum(tensor.nbytes for tensor in share.tensors().values()) <= 20_000
+
+
+@pytest.mark.parametrize(("classes", "size"), [(60, 1), (150, 1), (150, 1e6)])
+def test_a_share_of_many_classes_keeps_to_its_bytes_and_knows_its_means(classes, size):
+    y = torch.arange(3 * classes) % classes
+    x = size * (torch.randn(classes, 201)[y] + torch.randn(len(y), 201))
+    share = Share.fit(x, y, torch.tensor([201]), 30_000)
+    assert sum(tensor.nbytes for tensor in share.tensors().values()) <= 30_000
+    means = x.view(3, classes, -1).mean(0)
+    assert (share.class_means() - means).norm() < 0.12 * means.norm()
+    assert torch.equal(Discriminant([share]).surprise(x).argmin(1), y)
+
+
+def test_nothing_of_a_forgotten_tasks_statistics_stays_in_memory():
+    model = learn(TASKS[:2], train_epochs=1).model
+    model(X)
+    means = weakref.ref(model.store.version.finished[1].profile["means"])
+    discriminant = weakref.ref(SharedStatistics(model.dispatcher)._discriminant())
+    model.forget(1)
+    assert means() is None
+    assert discriminant() is None
+
+
+@pytest.mark.parametrize("kind", [HAT, SparseHAT])
+def test_one_pass_gives_the_probe_and_the_share_that_a_pass_of_its_own_would(kind):
+    x, y = blobs(0, size=640)
+    net, seen = Net(), []
+    net[0].register_forward_pre_hook(
+        lambda _, args: seen.append(0 if torch.is_grad_enabled() else len(args[0]))
+    )
+    model = learn([(x, y)], kind, net, train_epochs=1).model
+    first, passes = Share(**model.store.version.finished[0].profile), sum(seen) / len(x)
+    model.profile_task(0, [(x, y)])
+    assert 1 <= passes < 2
+    torch.testing.assert_close(first.means, model.store.version.finished[0].profile["means"])
+
+
+def test_new_layers_after_the_backbone_stay_out_of_the_statistics():
+    net = nn.Sequential(nn.Sequential(*list(Net())[:-1]), nn.Linear(24, 40), nn.ReLU(), nn.Linear(40, 2))
+    strategy = build(HAT, net, pretrained=["0"], infer_tasks=True, train_mb_size=32)
+    strategy.train(tensors_benchmark(TASKS, TASKS, task_labels=[0] * 4).train_stream)
+    assert 40 not in strategy.model.store.version.finished[0].profile["widths"]
+    assert torch.equal(strategy.model(X).argmax(1), Y)
