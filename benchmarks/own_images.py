@@ -1,6 +1,6 @@
 """`adahat learn`, `predict` and `forget` as a user runs them, each a new process, on CIFAR-100 folders.
 
-python benchmarks/own_images.py [--parts tasks cost continue singles photos] [--backbone small]
+python benchmarks/own_images.py [--parts tasks cost continue rivals singles photos] [--backbone small]
 
 It reads CIFAR-100 from where Avalanche downloads it, and writes the folders to a temporary directory.
 A task is five classes, and is scored on their 500 test images.
@@ -20,7 +20,14 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import torch
 from PIL import Image
+from pretrained import FROZEN
+from trials import combinations
+
+from adahat_avalanche import ImageModel
+from adahat_avalanche.experiments.baselines.frozen_backbone import FrozenBackbone
+from adahat_avalanche.images import backbones
 
 CIFAR = Path("~/.avalanche/data/cifar100/cifar-100-python").expanduser()
 TASKS = {"first": range(5), "second": range(5, 10), "third": range(10, 15), "fourth": range(15, 20)}
@@ -110,26 +117,54 @@ def cost(root: Path, options: list[str]) -> None:
 
 
 def continued(root: Path, options: list[str]) -> None:
-    """Add two classes of 100 images to a task, with all, most, one or none of the images of its bears."""
-    model, bears = root / "model", range(3, 4)
-    adahat("learn", model, write(root / "before", TASKS["first"], 100), "--task=first", *options)
-    test = write(root / "test/spare", bears, 500).parent
-    write(test / "official", bears, 100, train=False)
-    for image in (root / "before/bear").iterdir():  # That leaves 500 which no run trains on.
-        (test / "spare/bear" / image.name).unlink()
-    for count in (100, 90, 1, 0):
-        images, copy = (
-            write(root / str(count), range(7), 100),
-            shutil.copytree(model, root / f"model-{count}"),
-        )
-        shutil.rmtree(images / "bear")
+    """Add two classes to a task, with all, one or none of the 50 images of each of its five."""
+    model, old, new = root / "model", TASKS["first"], range(5, 7)
+    adahat("learn", model, write(root / "before", old, 50), "--task=first", *options)
+    test = write(root / "test", range(7), 100, train=False)
+    for count in (50, 1, 0):
+        images = write(write(root / str(count), old, count), new, 50)
+        copy = shutil.copytree(model, root / f"model-{count}")
         try:
-            adahat("learn", copy, write(images, bears, count), "--task=first", "--continue")
+            adahat("learn", copy, images, "--task=first", "--continue")
         except CommandError as error:
             same = (copy / "model.adahat").read_bytes() == (model / "model.adahat").read_bytes()
-            print(f"{count} bears: {'unchanged' if same else 'CHANGED'}; {str(error).splitlines()[-1]}")
-        else:
-            print(f"{count} bears: {accuracy(adahat('predict', copy, test).lines)} on other bears")
+            print(f"{count} of each: {'unchanged' if same else 'CHANGED'}; {str(error).splitlines()[-1]}")
+            continue
+        lines = adahat("predict", copy, test, "--task=first").lines
+        names = cifar("meta")["fine_label_names"][:7]
+        by_class = (f"{n} {accuracy([line for line in lines if f'/{n}/' in line])}" for n in names)
+        print(f"{count} of each:", ", ".join(by_class), flush=True)
+
+
+def rivals(root: Path, options: list[str]) -> None:
+    """Three folders of 50 images a class, without --task. A rival also trains on what `learn` holds out."""
+    model, names = root / "model", list(TASKS)[:3]
+    for task in names:
+        adahat("learn", model, write(root / "train" / task, TASKS[task], 50), "--task", task, *options)
+        write(root / "test" / task, TASKS[task], 50, train=False)
+    print("adahat learn:", accuracy(adahat("predict", model, root / "test").lines), flush=True)
+    opened, classes = ImageModel.open(model), cifar("meta")["fine_label_names"]
+    backbone = FrozenBackbone(backbones.build(opened.catalog, download=True))
+
+    def features(part: str) -> tuple[torch.Tensor, torch.Tensor]:
+        paths = sorted((root / part).glob("*/*/*"), key=lambda path: int(path.stem))
+        batches = torch.stack([opened.preprocess(path) for path in paths]).split(50)
+        return torch.cat([*map(backbone, batches)]), torch.tensor(
+            [classes.index(p.parent.name) for p in paths]
+        )
+
+    def score(classifier: Any, train: Any, test: Any) -> float:
+        torch.manual_seed(0)
+        for task in names:
+            classifier.fit(*(column[torch.isin(train[1], torch.tensor(TASKS[task]))] for column in train))
+        return 100 * (classifier(test[0]).argmax(1) == test[1]).float().mean().item()
+
+    train, test = features("train"), features("test")
+    kept, held = ([column[part] for column in train] for part in (slice(150, None), slice(150)))
+    for name, (build, grid) in FROZEN.items():
+        scored = [(score(build(**c), kept, held) if c else 0, c) for c in combinations(grid)]
+        chosen = max(scored, key=lambda pair: pair[0])[1]
+        print(f"{name} {chosen}: {score(build(**chosen), train, test):.1f}", flush=True)
 
 
 def singles(root: Path, options: list[str]) -> None:
@@ -153,7 +188,14 @@ def photos(root: Path, options: list[str]) -> None:
     print(*outcome.lines, f"{time.perf_counter() - start:.0f} seconds, {outcome.cpu_seconds:.0f} of the CPU")
 
 
-PARTS = {"tasks": tasks, "cost": cost, "continue": continued, "singles": singles, "photos": photos}
+PARTS = {
+    "tasks": tasks,
+    "cost": cost,
+    "continue": continued,
+    "rivals": rivals,
+    "singles": singles,
+    "photos": photos,
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

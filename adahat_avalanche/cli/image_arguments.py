@@ -42,7 +42,7 @@ def _add_learn_options(learn: ArgumentParser) -> None:
         "--continue",
         dest="continued",
         action="store_true",
-        help="train an existing task on; IMAGES holds its earlier images, and may add images and classes",
+        help="add images and classes to an existing task; best if IMAGES holds its earlier images too",
     )
     learn.add_argument(
         "--validation",

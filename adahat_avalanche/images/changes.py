@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from adahat_avalanche.devices import usable_device
-from adahat_avalanche.images import backbones, folders, store, task_images, training
+from adahat_avalanche.images import backbones, extending, folders, store, task_images, training
 from adahat_avalanche.images.catalog import DEFAULT_BACKBONE, SMALL, Catalog, Task
 from adahat_avalanche.images.folders import Warn
 from adahat_avalanche.images.model import ImageModel
@@ -40,7 +40,7 @@ def learn(folder: Path, options: LearnOptions, warn: Warn, stage: Stage) -> Cata
         with store.changing(folder):
             model = ImageModel.open(folder)
             _require_same_settings(model.catalog, options)
-            images = _images(options, model.tasks, warn, stage)
+            images = _images(options, model, warn, stage)
             side = folders.typical_side(images.training)
             if model.catalog.size <= min(side / 4, _COARSE_SIZE):
                 warn(
@@ -57,7 +57,7 @@ def learn(folder: Path, options: LearnOptions, warn: Warn, stage: Stage) -> Cata
         backbones.timm_config(backbone)  # A mistyped name should not wait for every image to be read.
         if options.expected_tasks is not None:
             raise ValueError(f"--expected-tasks is for --backbone {SMALL}. A pretrained one never fills up.")
-    images = _images(options, {}, warn, stage)
+    images = _images(options, None, warn, stage)
     side = folders.typical_side(images.training)
     model = _new_model(backbones.new_catalog(backbone, options.size, options.expected_tasks, side))
     _teach(model, options, images, stage)
@@ -83,14 +83,16 @@ def _require_same_settings(catalog: Catalog, options: LearnOptions) -> None:
             )
 
 
-def _images(options: LearnOptions, tasks: dict[str, Task], warn: Warn, stage: Stage) -> TaskImages:
+def _images(options: LearnOptions, model: ImageModel | None, warn: Warn, stage: Stage) -> TaskImages:
+    tasks = model.tasks if model else {}
     earlier = tasks.get(canonical(options.task))
     if earlier and not options.continued:
         raise ValueError(f"There is a task {options.task!r}. Choose another name, or give --continue.")
     if options.continued and not earlier:
         raise ValueError(f"There is no task {options.task!r} to continue. The tasks are {list(tasks)}.")
     label = earlier.label if earlier else max((task.label for task in tasks.values()), default=-1) + 1
-    return task_images.gather(options.images, options.validation, label, earlier, warn, stage)
+    can_extend = bool(model and earlier and earlier.fingerprints and extending.can_extend(model))
+    return task_images.gather(options.images, options.validation, label, earlier, warn, stage, can_extend)
 
 
 def _new_model(catalog: Catalog) -> ImageModel:
@@ -105,15 +107,13 @@ def _new_model(catalog: Catalog) -> ImageModel:
 
 def _teach(model: ImageModel, options: LearnOptions, images: TaskImages, stage: Stage) -> None:
     name, task = canonical(options.task), images.task
-    steps = options.steps or training.default_steps(
-        task.trained_on, len(task.classes), model.catalog.pretrained
-    )
-    if options.continued and model.catalog.pretrained:
-        # The folder has the earlier images too. This way new classes are in the probe, and none counts twice.
-        model.gated.forget(task.label)
+    files = list(images.training.values())
     torch.manual_seed(options.seed)
-    model.gated.to(options.device)
-    training.train(model, task, list(images.training.values()), steps, stage("Training", steps))
+    if images.are_additions:
+        model.gated.to(options.device)
+        extending.extend(model, task, files, stage("Reading", sum(map(len, files))))
+    else:
+        _train(model, options, task, files, stage)
 
     model.tasks[name] = task
     advance = stage("Scoring", task.held_out)
@@ -123,3 +123,15 @@ def _teach(model: ImageModel, options: LearnOptions, images: TaskImages, stage: 
                 task.correct += prediction.class_name == class_name
                 advance()
     model.gated.cpu()  # What is stored names no device.
+
+
+def _train(
+    model: ImageModel, options: LearnOptions, task: Task, files: list[list[str]], stage: Stage
+) -> None:
+    steps = options.steps or training.default_steps(task.trained_on, len(files), model.catalog.pretrained)
+    if options.continued and model.catalog.pretrained:
+        # The folder has the earlier images too. This way new classes are in the probe, and none counts twice.
+        model.gated.forget(task.label)
+    torch.manual_seed(options.seed)
+    model.gated.to(options.device)
+    training.train(model, task, files, steps, stage("Training", steps))

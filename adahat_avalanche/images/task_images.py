@@ -23,19 +23,28 @@ class TaskImages:
     held_out: Classes
     task: Task
     """Its entry in the catalog, but for the score."""
+    are_additions: bool = False
+    """Whether the folder lacks earlier images, so that `training` has only those that are new to the task."""
 
 
 def gather(
-    folder: Path, share: float | None, label: int, earlier: Task | None, warn: Warn, stage: Stage
+    folder: Path,
+    share: float | None,
+    label: int,
+    earlier: Task | None,
+    warn: Warn,
+    stage: Stage,
+    can_extend: bool = False,
 ) -> TaskImages:
     """Check a folder's images and divide them.
 
     Args:
         share: Of each class, to hold out if the folder has no validation split. None is the default.
         earlier: The task so far, if it is continued. Its classes keep their places.
+        can_extend: Whether the model has statistics that can stand in for that task's earlier images.
     """
     found, split = splits.find_images(folder, warn)
-    _require_classes(folder, found, earlier)  # Before the images are read, and again after.
+    _require_classes(folder, found, earlier, can_extend)  # Before the images are read, and again after.
     paths = _paths(found) + _paths(split or {})
     facts = folders.examine_all(paths, warn, stage("Checking", len(paths)))
     fingerprints = {path: its.fingerprint for path, its in facts.items()}
@@ -46,7 +55,7 @@ def gather(
         return {name: [path for path in classes.get(name, []) if path in facts] for name in names}
 
     training = found = readable(found)
-    _require_classes(folder, found, earlier)
+    _require_classes(folder, found, earlier, can_extend)
     if split is None:
         share = DEFAULT_VALIDATION if share is None else share
         training, held_out = holdout.hold_out(found, share, fingerprints, trained, warn)
@@ -56,7 +65,16 @@ def gather(
         held_out = holdout.unseen_in_training(readable(split), training, fingerprints, trained, warn)
 
     sizes = {name: len({fingerprints[path] for path in training[name]}) for name in names}
-    if earlier:
+    trained_on, short = len(_paths(training)), continuing.short_classes(earlier, sizes) if earlier else {}
+    if earlier and short and can_extend:
+        training = continuing.additions(earlier, training, fingerprints)
+        sizes = {name: earlier.class_sizes.get(name, 0) + len(training[name]) for name in names}
+        trained_on = earlier.trained_on + len(_paths(training))
+        warn(
+            f"The folder lacks earlier images of {listed(list(short))}, so stored statistics stand in for "
+            "them, and the backbone is not tuned. With all the images, the task may get a few points more."
+        )
+    elif earlier:
         continuing.require_enough_images(earlier, sizes)
         if not trained and any(held_out[name] for name in earlier.classes):
             warn("An older version learned this task. Images that it trained on may be among those scored.")
@@ -65,22 +83,23 @@ def gather(
     task = Task(
         label,
         names,
-        trained_on=len(_paths(training)),
+        trained_on=trained_on,
         held_out=len(_paths(held_out)),
         unscored=[name for name in names if not held_out[name]],
         class_sizes={name: max(size, before.class_sizes.get(name, 0)) for name, size in sizes.items()},
         fingerprints=sorted(trained.union(fingerprints[path] for path in _paths(training))),
         bits=bits,
     )
-    return TaskImages(training, held_out, task)
+    return TaskImages(training, held_out, task, are_additions=bool(short))
 
 
-def _require_classes(folder: Path, found: Classes, earlier: Task | None) -> None:
-    if earlier:
+def _require_classes(folder: Path, found: Classes, earlier: Task | None, can_extend: bool) -> None:
+    known = earlier.classes if earlier else []
+    if earlier and not can_extend:
         continuing.require_every_class(earlier, found)
-    if empty := [name for name, paths in found.items() if not paths]:
+    if empty := [name for name, paths in found.items() if not paths and name not in known]:
         raise ValueError(f"The classes {empty} have no readable image. Add some, or remove those subfolders.")
-    if len(found) < 2:
+    if len(found) < 2 and not known:
         raise ValueError(
             f"{folder} has only the class {next(iter(found))!r}. Add a subfolder of images to tell it from."
         )

@@ -150,3 +150,25 @@ def test_a_failed_download_names_the_offline_remedy(adahat, tmp_path, paint):
     assert failed.status == 1
     assert "--backbone small" in failed.err.splitlines()[-1]
     assert not (tmp_path / "model").exists()
+
+
+def test_a_pretrained_task_goes_on_without_its_earlier_images(adahat, tmp_path, paint):
+    def learn(images, *options):
+        return adahat("learn", model, images, "--task=a", "--validation=0", *options)
+
+    cache_weights(tmp_path, TINY)
+    model, images = tmp_path / "model", paint(tmp_path / "a", "red", "blue", "yellow", count=8)
+    learn(images, f"--backbone={TINY}", "--size=32", "--steps=2")
+    before = (model / "model.adahat").read_bytes()
+    renamed = shutil.copytree(images / "red", tmp_path / "renamed/crimson").parent
+    assert "learned as another class" in learn(renamed, "--continue").err
+    assert "no new picture" in learn(paint(tmp_path / "fewer", "red", count=2), "--continue").err
+    assert (model / "model.adahat").read_bytes() == before
+
+    result = learn(paint(paint(tmp_path / "more", "red", count=1), "apple", count=8), "--continue")
+    assert "statistics stand in" in result.err
+    assert "4 classes from 32 images" in result.out
+    paint(images, "apple", count=8)
+    assert is_right(adahat("predict", model, images, "--task=a").rows)
+    assert is_right(adahat("predict", model, images).rows)
+    assert "statistics stand in" not in learn(images, "--continue", "--steps=2").err
