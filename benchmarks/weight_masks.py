@@ -1,7 +1,8 @@
 """SparseHAT beside its rivals, and without each of its parts.
 
     python benchmarks/weight_masks.py mnist-tuning mnist long published mnist-ablation
-    python benchmarks/weight_masks.py cifar cifar-ablation --only sparse-hat all without
+    python benchmarks/weight_masks.py narrow-cifar cifar-ablation
+    python benchmarks/weight_masks.py cifar --only sparse-hat
     python benchmarks/weight_masks.py cifar-tuning cifar --device cuda --seeds 3 --jobs 16
 
 Runs are stored in benchmarks/results/weight-masks and reused.
@@ -54,9 +55,20 @@ CIFAR_GRIDS: Grids = {
     "packnet": ({"keep": [0.1, 0.25]}, 12),
     "der++": ({"alpha": [0.1, 0.5]}, 4),
 }
+# For a processor alone: a ResNet of half the width, for fewer tasks and epochs.
+NARROW_CIFAR100 = replace(CROPPED_CIFAR100, network=partial(narrow_resnet, 32))
+NARROW_GRIDS: Grids = {
+    "sparse-hat": ({}, 0),
+    "wsn": ({"density": [0.3, 0.5]}, 3),
+    "supsup": ({"density": [0.1, 0.3]}, 2),
+    "packnet": ({"keep": [0.1, 0.25]}, 5),
+    "rationed-hat": ({}, 0),
+}
 WITHOUT = {
     "soft gates": {"_SOFTNESS": 0.0},
-    "the last task's mask": {"_INHERITED": 0.0},
+    "the last task's mask": {"_INHERITED": 0.0, "_hands_on_scores": lambda *_: False},
+    "the last task's scores": {"_hands_on_scores": lambda *_: False},
+    "denser convolutions": {"_LEAST_IN_KERNELS": 0},
     "the warm-up": {"_WARM_UP": 1e-9},
     "weights of one size": {"make_signed_constant": lambda *_: None},
     "sparsity": {"_DENSITIES": (0.45, 0.45)},
@@ -138,13 +150,16 @@ def first_of_streams(tasks: int) -> list[Run]:
     return [partial(first, length, seed) for seed, length in enumerate([250, 50, 50]) if tasks <= length]
 
 
+def points_of(grid: dict[str, list[Any]]) -> list[dict[str, Any]]:
+    return [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
+
+
 def tuning(benchmark: Benchmark, grids: Grids, **settings: Any) -> Rows:
     """On held-out data. Each method is also tried at its defaults, with the taper switched the other way."""
     rows: Rows = {}
     for method, (grid, tasks) in grids.items():
-        points = [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
         is_tapered = Job.of(benchmark, *find_method(method)).defaults["taper"]
-        for point in [*points, {"taper": not is_tapered}]:
+        for point in [*points_of(grid), {"taper": not is_tapered}]:
             rows[f"{method} {point}"] = runs(benchmark, method, tasks=tasks, **settings, **point)
     return rows
 
@@ -179,6 +194,14 @@ def on_cifar(seeds: int, **place: str) -> Rows:
     }
 
 
+def on_narrow_cifar(method: str, **place: str) -> Score:
+    """Ten tasks, at the point of the method's grid that is best on held-out data."""
+    run = partial(score, NARROW_CIFAR100, method, folder="narrow", epochs=8, **place)
+    grid, tasks = NARROW_GRIDS[method]
+    best = max(points_of(grid), key=lambda point: run(tasks=tasks, validation=0.2, **point)) if grid else {}
+    return run(tasks=10, **best)
+
+
 def ablation(benchmark: Benchmark, **settings: Any) -> Rows:
     run = partial(score, benchmark, "sparse-hat", **settings)
 
@@ -195,8 +218,7 @@ def ablation(benchmark: Benchmark, **settings: Any) -> Rows:
 
 def studies(device: str = "cpu", seeds: int = 1) -> dict[str, Rows]:
     """The arguments are those of the CIFAR-100 runs."""
-    place = {"device": device, "precision": "bf16"}
-    narrow = replace(CROPPED_CIFAR100, network=partial(narrow_resnet, 32))
+    place = {"device": device}
     return {
         "mnist-tuning": tuning(PERMUTED_MNIST, MNIST_GRIDS, validation=0.1),
         "mnist": on_mnist(),
@@ -205,7 +227,8 @@ def studies(device: str = "cpu", seeds: int = 1) -> dict[str, Rows]:
         "mnist-ablation": ablation(PERMUTED_MNIST, tasks=3, validation=0.1),
         "cifar-tuning": tuning(CROPPED_CIFAR100, CIFAR_GRIDS, validation=0.2, **place),
         "cifar": on_cifar(seeds, **place),
-        "cifar-ablation": ablation(narrow, tasks=6, epochs=8, validation=0.2, **place),
+        "narrow-cifar": {name: [partial(on_narrow_cifar, name, **place)] for name in NARROW_GRIDS},
+        "cifar-ablation": ablation(NARROW_CIFAR100, tasks=6, epochs=8, validation=0.2, **place),
     }
 
 

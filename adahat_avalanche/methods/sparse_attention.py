@@ -29,8 +29,11 @@ from adahat_avalanche.tasks.training import TaskInTraining
 _ON_PER_ROOT = 22  # A layer of n weights uses this many times √n of them,
 _DENSITIES = 0.05, 0.45  # but no smaller or larger a share than these.
 _LEAST_IN_ROW = 16  # Where rows are short, the share is raised for each to have this many.
+_LEAST_IN_KERNELS = 2**15  # A convolution uses more, since each of its weights works at many positions.
 _SMALL_LAYER = 4096  # A mask on fewer weights says too little, so their rows get a gain too.
-_INHERITED = 3.0  # What a weight's score gains if the last task used it.
+_SPREAD = 2.0  # The deviation to which a convolution's scores are rescaled for the next task.
+_LEVELS = 24  # They are kept in a byte each, at this many levels to a deviation.
+_INHERITED = 3.0  # Without those scores: what a weight's score gains if the last task used it.
 _SETTLED = 3.0  # The score of a weight that is known to be wanted.
 _PRETRAINED = 2.0  # What a pretrained weight of its layer's usual size has to lose before its gate narrows.
 _RATE, _STEPS_AT_RATE = 0.1, 1000  # After those the rate falls, or noise alone would flip the gates.
@@ -56,6 +59,8 @@ class SparseAttention(WeightMasks):
         state = dict(super().begin(task))
         make_signed_constant(task, _density)
         for layer in task.plan.layers:
+            if layer.weight in task.trainable and _hands_on_scores(task, layer):
+                state[f"last.{layer.weight}"] = torch.zeros_like(task.shared[layer.weight], dtype=torch.int8)
             if layer.size < _SMALL_LAYER and layer.weight in task.trainable:
                 gains = task.network.new_zeros(layer.rows.units)
                 state[f"gain.{layer.weight}"] = nn.Parameter(layer.on_rows(gains))
@@ -69,7 +74,10 @@ class SparseAttention(WeightMasks):
         scores = torch.randn_like(weight, dtype=torch.float32)
         if _has_fixed_sizes(task, layer):
             return scores.add_(_SETTLED)
-        if (inherited := task.previous.get(f"mask.{layer.weight}")) is not None:
+        last = task.state.get(f"last.{layer.weight}")
+        if last is not None and last.any():  # `forget` wipes them.
+            scores.div_(_LEVELS).add_(last, alpha=_SPREAD / _LEVELS)
+        elif (inherited := task.previous.get(f"mask.{layer.weight}")) is not None:
             scores.add_(unpack(inherited), alpha=_INHERITED)
         elif (spread := weight.abs().std()) > 0:  # The network as it came, with its small weights pruned.
             scores.mul_(0.1).add_(weight.abs() / spread)
@@ -99,6 +107,9 @@ class SparseAttention(WeightMasks):
                 task, layer
             ):
                 scores.copy_(torch.where(scores > 0, self.first_scores(task, layer), scores - _SOFTNESS / 2))
+
+    def carried_over(self, state: Tensors) -> Tensors:
+        return {f"last.{name}": _as_bytes(state[f"scores.{name}"]) for name in entries(state, "last")}
 
     def weights(self, plan: Plan, shared: Tensors, state: Tensors, progress: Progress | None) -> Tensors:
         adapted = dict(super().weights(plan, shared, state, progress))
@@ -147,15 +158,32 @@ def _adam_operands(name: str, state: Tensors) -> list[Tensor]:
 
 
 def _density(shape: Sequence[int]) -> float:
+    """The share of a new layer's weights that a task uses."""
+    in_kernels = _LEAST_IN_KERNELS / math.prod(shape) if math.prod(shape[2:]) > 1 else 0
+    return min(max(_least_density(shape), in_kernels), _DENSITIES[1])
+
+
+def _least_density(shape: Sequence[int]) -> float:
+    """Also the share of a pretrained layer's weights that a task may drop."""
     size = math.prod(shape)
     wanted = max(_ON_PER_ROOT * math.sqrt(size), _LEAST_IN_ROW * shape[0]) / size
     return min(max(wanted, _DENSITIES[0]), _DENSITIES[1])
+
+
+def _as_bytes(scores: Tensor) -> Tensor:
+    deviation, mean = torch.std_mean(scores := scores.detach().float(), correction=0)
+    return ((scores - mean) * _LEVELS / (deviation + 1e-12)).round().clamp(-127, 127).to(torch.int8)
 
 
 def _rate(progress: Progress) -> float:
     made = progress.done * progress.steps
     warm_up = made / (_WARM_UP * min(progress.steps, _STEPS_AT_RATE))
     return _RATE * min(1, warm_up, math.sqrt(_STEPS_AT_RATE / made))
+
+
+def _hands_on_scores(task: TaskInTraining, layer: Layer) -> bool:
+    """Convolutions' features improve from task to task. In a matrix, old scores only slow a new task down."""
+    return len(layer.shape) > 2 and not is_pretrained(task, layer)
 
 
 def _has_fixed_sizes(task: TaskInTraining, layer: Layer) -> bool:
@@ -166,8 +194,9 @@ def _has_fixed_sizes(task: TaskInTraining, layer: Layer) -> bool:
 
 def _limit_entropy(scores: Tensor) -> None:
     """Shift a layer's scores as little as it takes for few weights to be on, or else few to be off."""
-    sample, density = sample_of(scores), _density(scores.shape)
-    down, up = threshold(sample, density).clamp(min=0), -threshold(sample, 1 - density).clamp(max=0)
+    sample = sample_of(scores)
+    down = threshold(sample, _density(scores.shape)).clamp(min=0)
+    up = -threshold(sample, 1 - _least_density(scores.shape)).clamp(max=0)
     scores.add_(torch.where(down < up, -down, up))
 
 

@@ -126,6 +126,35 @@ def test_a_task_uses_few_weights_of_one_size_and_starts_from_the_last_ones():
     assert share(used(strategy, 1)[used(strategy, 0)]) > 0.3
 
 
+def convolutional():
+    layers = nn.Unflatten(1, (4, 3)), nn.Conv1d(4, 256, 1), nn.ReLU(), nn.Conv1d(256, 256, 3), nn.ReLU()
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(256, 3))
+
+
+def test_a_convolution_uses_more_weights_than_a_matrix_unless_it_is_pretrained():
+    new = trained(SparseHAT, convolutional(), STREAM[0], train_epochs=1)
+    assert used(new, 0, 3).sum() == pytest.approx(2**15, rel=0.05)
+    noise = benchmark_of([(torch.randn(256, 12), torch.randint(3, (256,)))]).train_stream
+    assert share(used(trained(SparseHAT, convolutional(), noise, pretrained=True), 0, 3)) > 0.93
+
+
+def test_a_convolution_hands_on_its_scores_through_a_checkpoint_but_not_once_they_are_forgotten(tmp_path):
+    def first_mask(strategy):
+        """With a rate of 0, a task ends with the mask that it began with."""
+        strategy.optimizer = optim.SGD(strategy.model.parameters(), 0)
+        strategy.train(STREAM[2])
+        return used(strategy, 2, 3)
+
+    strategy = trained(SparseHAT, convolutional(), STREAM[:2], train_epochs=2)
+    strategy.save(tmp_path / "saved.pt")
+    first, second = used(strategy, 0, 3), used(strategy, 1, 3)
+    (loaded := build(SparseHAT, convolutional(), train_epochs=1)).load(tmp_path / "saved.pt")
+    assert share(first_mask(loaded)[second]) > 0.95
+    strategy.model.forget(1)
+    anew = first_mask(strategy)
+    assert share(anew[first & ~second]) > 0.8 > 0.1 > share(anew[second & ~first])
+
+
 def test_a_pretrained_layer_keeps_most_of_its_weights_however_long_it_trains():
     noise = torch.randn(256, 12), torch.randint(3, (256,))
     strategy = trained(SparseHAT, wide_mlp(), benchmark_of([noise]).train_stream, pretrained=True)
