@@ -33,7 +33,7 @@ LAYERS = {
         ["running"],
         ["classic_benchmarks", "image_folder", "reporting"],
         ["baselines", "benchmarks", "results"],
-        ["backbones", "catalog", "clinc150", "networks", "own_code", "permuted_mnist", "settings"],
+        ["backbones", "catalog", "clinc150", "networks", "own_code", "permuted_mnist", "settings", "sources"],
     ],
 }
 

@@ -4,14 +4,17 @@ import importlib
 import os
 import re
 import sys
+from collections.abc import Callable
 from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-_IMPORT_PATH = re.compile(r"(?P<module>\w[\w.-]*?)(\.py)?:(?P<name>[\w.]+)")
+_IMPORT_PATH = re.compile(
+    r"(?P<folder>.*[/\\](?=[\w-]+\.py:))?(?P<module>\w[\w.-]*?)(\.py)?:(?P<name>[\w.]+)"
+)
 
-# The top-level modules and packages that `load` has imported from the current folder.
+# The top-level modules and packages that `load` has imported from the user's folders.
 _local_modules: dict[str, ModuleType] = {}
 
 
@@ -19,11 +22,17 @@ def is_import_path(text: str) -> bool:
     return bool(_IMPORT_PATH.fullmatch(text))
 
 
+def short_name(import_path: str) -> str:
+    """`module:name`, however the way to the module was written."""
+    return "{module}:{name}".format_map(_parts(import_path))
+
+
 def load(import_path: str) -> Any:
-    """What `module:name` or `file.py:name` stands for. The current folder is searched first."""
-    parts = _IMPORT_PATH.fullmatch(import_path)
-    assert parts is not None
-    folder, before = os.getcwd(), set(sys.modules)
+    """What `module:name` or `path/to/file.py:name` stands for. The current folder is searched first."""
+    parts = _parts(import_path)
+    folder, before = os.path.abspath(os.path.expanduser(parts["folder"] or ".")), set(sys.modules)
+    if parts["folder"] and not Path(folder, f"{parts['module']}.py").is_file():
+        raise ValueError(f"There is no file {import_path.rpartition(':')[0]}. Check its path.")
     if folder not in sys.path:  # It stays there for the module's later imports, and for local workers.
         sys.path.insert(0, folder)
     importlib.invalidate_caches()
@@ -33,6 +42,8 @@ def load(import_path: str) -> Any:
         raise ValueError(
             f"Cannot import {import_path} ({error}). Install what is missing, or work in its folder."
         ) from error
+    if parts["folder"] and not _lies_in(module, Path(folder)):
+        raise ValueError(f"Cannot import {import_path}, since {module} has its name. Rename the file.")
     for name in sys.modules.keys() - before:
         if "." not in name and _lies_in(sys.modules[name], Path(folder)):
             _local_modules[name] = sys.modules[name]
@@ -44,7 +55,7 @@ def load(import_path: str) -> Any:
 
 
 def pickled(value: Any) -> bytes:
-    """`value` with the code from the current folder that it needs, for a machine that lacks those files."""
+    """`value` with the user's code that it needs, for a machine that lacks those files."""
     import cloudpickle
 
     registered = cloudpickle.list_registry_pickle_by_value()
@@ -58,12 +69,19 @@ def pickled(value: Any) -> bytes:
             cloudpickle.unregister_pickle_by_value(module)
 
 
-def edited_source(function: Any, since: float) -> str | None:
-    """The file that defines `function`, if it is from the current folder and has changed since that time."""
-    name = getattr(getattr(function, "func", function), "__module__", None) or ""
-    file = getattr(sys.modules.get(name), "__file__", None)
-    is_local = name.partition(".")[0] in _local_modules
-    return file if is_local and file and os.path.exists(file) and os.path.getmtime(file) > since else None
+def modules_holding(is_wanted: Callable[[Any], bool]) -> list[str]:
+    """The names of the modules that `load` has imported and that hold such a value."""
+    return [
+        name
+        for name, module in list(sys.modules.items())
+        if name.partition(".")[0] in _local_modules and any(map(is_wanted, vars(module).values()))
+    ]
+
+
+def _parts(import_path: str) -> re.Match[str]:
+    parts = _IMPORT_PATH.fullmatch(import_path)
+    assert parts is not None
+    return parts
 
 
 def _lies_in(module: ModuleType, folder: Path) -> bool:

@@ -5,6 +5,7 @@ import json
 import logging
 import re
 from collections.abc import Mapping
+from itertools import count
 from pathlib import Path
 
 from adahat_avalanche.files import atomic_write
@@ -25,6 +26,8 @@ def replace_own_files(folder: Path, contents: Mapping[str, bytes | None]) -> lis
     checksums, written = _noted_checksums(folder), []
     for name, content in contents.items():
         path = folder / name
+        if name not in checksums and not _is_ours(path, None, content):
+            _move_aside_if_of_our_shape(path)
         if path.exists() and not _is_ours(path, checksums.get(name), content):
             if content is not None:
                 logging.getLogger(__name__).warning(
@@ -46,9 +49,15 @@ def _is_ours(path: Path, checksum: str | None, new_content: bytes | None) -> boo
     if not path.is_file():
         return False
     content = path.read_bytes()
-    if content == new_content or _checksum(content) == checksum:
-        return True
-    return not checksum and path.name in _SHAPES and bool(re.fullmatch(_SHAPES[path.name], content, re.S))
+    return content == new_content or _checksum(content) == checksum
+
+
+def _move_aside_if_of_our_shape(path: Path) -> None:
+    """It is from an earlier report, but the user may have edited its cells since."""
+    if path.name in _SHAPES and path.is_file() and re.fullmatch(_SHAPES[path.name], path.read_bytes(), re.S):
+        names = (path.with_stem(f"{path.stem}-earlier-{number}") for number in count(1))
+        kept = path.rename(next(name for name in names if not name.exists()))
+        logging.getLogger(__name__).warning(f"The earlier {path.name} is kept as {kept}.")
 
 
 def _noted_checksums(folder: Path) -> dict[str, str]:

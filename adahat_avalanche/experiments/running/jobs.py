@@ -3,7 +3,7 @@
 import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
@@ -14,7 +14,7 @@ from avalanche.benchmarks import CLScenario
 from avalanche.training.templates import SupervisedTemplate
 from torch import nn
 
-from adahat_avalanche.experiments import own_code
+from adahat_avalanche.experiments import own_code, sources
 from adahat_avalanche.experiments.backbones import on_backbone
 from adahat_avalanche.experiments.baselines import REGULARISATION
 from adahat_avalanche.experiments.benchmarks import Benchmark, first_tasks, hold_out, with_fewer_examples
@@ -30,7 +30,7 @@ from adahat_avalanche.experiments.catalog import (
 )
 from adahat_avalanche.experiments.image_folder import folder_benchmark
 from adahat_avalanche.experiments.running.scenarios import with_one_head, without_task_labels
-from adahat_avalanche.experiments.running.training import StrategyBuilder
+from adahat_avalanche.experiments.running.training import STRATEGY_KEYWORDS, StrategyBuilder
 from adahat_avalanche.experiments.settings import DEFAULTS, Settings, changed, describe
 from adahat_avalanche.gated_strategy import GatedStrategy
 from adahat_avalanche.randomness import reseed
@@ -47,7 +47,8 @@ _NOT_OWN_SETTINGS |= {"method", "rule", "infer_tasks"}
 class Job:
     """A run that is yet to be made. `build` makes its strategy, and is None for a reference.
 
-    `diagnose` and `logs` are no settings, because they do not change what is learned.
+    `diagnose` and `logs` are no settings, because they do not change what is learned. `checksums` are of the
+    user's files that do.
     """
 
     benchmark: Benchmark
@@ -56,6 +57,7 @@ class Job:
     defaults: Settings
     diagnose: bool = False
     logs: tuple[str, ...] = ()
+    checksums: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, benchmark: Benchmark, method: str, build: StrategyBuilder | None) -> Job:
@@ -74,7 +76,12 @@ class Job:
                 raise ValueError(f"{settings['method']} has no default for {name}. Give it as a setting.")
         # Your own network is imported here, since a worker may lack its file.
         network = _find_network(settings["network"] or self.benchmark.network)
-        return replace(self, settings=settings, benchmark=replace(self.benchmark, network=network))
+        benchmark = replace(self.benchmark, network=network)
+        if self.build:
+            _check_keywords(self.build, settings)
+        return replace(
+            self, settings=settings, benchmark=benchmark, checksums=_checksums(benchmark, self.build)
+        )
 
     def diagnosed(self, diagnose: bool) -> Job:
         return replace(self, diagnose=BOOLEAN.check("diagnose", diagnose))
@@ -120,7 +127,12 @@ class Job:
         changes = {name: self.settings[name] for name in own if self.settings[name] != own[name]}
         if isinstance(self.build, type) and issubclass(self.build, GatedStrategy):
             changes["infer_tasks"] = self.settings["scenario"] != "task"
-        return self.build(**arguments, **changes)
+        strategy = self.build(**arguments, **changes)
+        if not hasattr(strategy, "plugins"):
+            raise ValueError(
+                f"{self.settings['method']} returned {type(strategy).__name__}. Return an Avalanche strategy."
+            )
+        return strategy
 
 
 def find_benchmark(
@@ -149,7 +161,7 @@ def find_benchmark(
 def find_method(method: str | StrategyBuilder, name: str | None = None) -> tuple[str, StrategyBuilder]:
     """A method's name and the function that builds its strategy."""
     if isinstance(method, str) and own_code.is_import_path(method):
-        return find_method(_own_function(method, "builds a strategy"), name or method.replace(".py:", ":"))
+        return find_method(_own_function(method, "builds a strategy"), name or own_code.short_name(method))
     if isinstance(method, str):
         if method not in METHODS:
             raise ValueError(unknown_method(method))
@@ -165,6 +177,32 @@ def find_method(method: str | StrategyBuilder, name: str | None = None) -> tuple
             "a function with a name of its own, or give compare a dictionary: methods={'mine': ...}."
         )
     return name, method
+
+
+def _check_keywords(build: StrategyBuilder, settings: Settings) -> None:
+    """Leaving one out would not do: the method would silently train under other settings than its rivals."""
+    parameters = inspect.signature(build).parameters.values()
+    given = [*STRATEGY_KEYWORDS, *["precision"] * (settings["precision"] != "fp32")]
+    missing = [name for name in given if name not in _defaults(build)]
+    if missing and not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        raise ValueError(
+            f"{settings['method']} does not take {', '.join(missing)}. End its parameters with **arguments, "
+            "and pass those on to the strategy."
+        )
+
+
+def _checksums(benchmark: Benchmark, build: StrategyBuilder | None) -> dict[str, str]:
+    functions = [getattr(part, "func", part) for part in (build, benchmark.scenario, benchmark.network)]
+    modules = [getattr(function, "__module__", None) or "" for function in functions]
+    # The user may have put a method or a benchmark together from a library's functions alone.
+    modules += own_code.modules_holding(
+        lambda value: (
+            (isinstance(value, partial) and (value is build or value is benchmark.network))
+            or (isinstance(value, Benchmark) and value.name == benchmark.name)
+        )
+    )
+    model = sources.model_checksums(benchmark.network) if isinstance(benchmark.network, str) else {}
+    return sources.code_checksums(modules) | model
 
 
 def _find_network(network: Network | str) -> Network | str:

@@ -32,7 +32,7 @@ from adahat_avalanche.experiments.running.references import (
     random_accuracy,
 )
 from adahat_avalanche.experiments.running.resources import shortages_explained
-from adahat_avalanche.experiments.running.stored import alone_in, checkpoint_of, stored_result
+from adahat_avalanche.experiments.running.stored import alone_in, checkpoint_of, note_sources, stored_result
 from adahat_avalanche.experiments.running.training import Learner, StrategyBuilder, cpu_threads, repeatable
 from adahat_avalanche.experiments.settings import DEFAULTS, SETUP, Settings, describe
 from adahat_avalanche.gated_strategy import GatedStrategy
@@ -77,6 +77,7 @@ def execute(job: Job, out: Path | None, progress: Progress | None = None) -> Res
     out = out.expanduser()
     with shortages_explained(out), alone_in(out):
         result = stored_result(job, out) or _new_result(job)
+        note_sources(job, out)
         job = job.diagnosed(result.diagnostics is not None)  # A run that began with them goes on with them.
         if not result.finished:
             return _complete(job, result, out, progress)

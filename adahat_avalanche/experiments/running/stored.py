@@ -1,5 +1,6 @@
 """A run's folder: which run it holds, and who is using it."""
 
+import json
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,11 +9,12 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from adahat_avalanche.experiments import own_code
 from adahat_avalanche.experiments.results import FILE_NAME, Result
 from adahat_avalanche.experiments.running.jobs import Job
+from adahat_avalanche.files import atomic_write
 
 LOCK_NAME = ".lock"
+_SOURCES = "sources.json"
 
 
 def stored_result(job: Job, out: Path) -> Result | None:
@@ -38,7 +40,7 @@ def stored_result(job: Job, out: Path) -> Result | None:
             "another output folder, or delete that one."
         )
     if result.finished or checkpoint_of(out, result).exists():
-        _warn_of_edits(job, out)
+        _refuse_if_outdated(job, out)
     return result
 
 
@@ -46,12 +48,29 @@ def checkpoint_of(out: Path, result: Result) -> Path:
     return out / f"checkpoint-after-{len(result.accuracy)}.pt"
 
 
-def _warn_of_edits(job: Job, out: Path) -> None:
-    stored_at = (out / FILE_NAME).stat().st_mtime
-    parts = job.build, job.benchmark.scenario, job.benchmark.network
-    if files := sorted({file for part in parts if (file := own_code.edited_source(part, stored_at))}):
-        logging.getLogger(__name__).warning(
-            f"{out} is reused, though {' and '.join(files)} changed after that run. Delete it to train again."
+def note_sources(job: Job, out: Path) -> None:
+    """Record which state of the user's files the run in `out` stands for."""
+    if job.checksums and job.checksums != _noted_sources(out):
+        with atomic_write(out / _SOURCES) as file:
+            file.write(json.dumps(job.checksums, indent=2).encode())
+
+
+def _noted_sources(out: Path) -> dict[str, str] | None:
+    try:
+        return dict(json.loads((out / _SOURCES).read_bytes()))
+    except FileNotFoundError:
+        return None
+    except TypeError, ValueError:  # A damaged note vouches for no file.
+        return {}
+
+
+def _refuse_if_outdated(job: Job, out: Path) -> None:
+    noted = _noted_sources(out)
+    if noted is not None and (differences := noted.items() ^ job.checksums.items()):
+        raise ValueError(
+            f"{out} holds a run from before a change to {', '.join(sorted(dict(differences)))}. Delete that "
+            f"folder to train again, or choose another. If the change cannot affect the run, delete only "
+            f"its {_SOURCES}."
         )
 
 

@@ -27,7 +27,7 @@ from adahat_avalanche.experiments.running.jobs import Job, find_benchmark, find_
 from adahat_avalanche.experiments.running.logs import write_missing_logs
 from adahat_avalanche.experiments.running.resources import DiskFullError, shortages_explained
 from adahat_avalanche.experiments.running.runs import execute, remove_checkpoints
-from adahat_avalanche.experiments.running.stored import LOCK_NAME, make_room, stored_result
+from adahat_avalanche.experiments.running.stored import LOCK_NAME, make_room, note_sources, stored_result
 from adahat_avalanche.experiments.running.training import StrategyBuilder
 from adahat_avalanche.experiments.settings import MOST_RUNS, PROTOCOL, SWEEP_LIMITS
 from adahat_avalanche.validation import BOOLEAN
@@ -182,6 +182,7 @@ def sweep(
     progress(len(results), len(planned))
     with shortages_explained(out):
         for key, result in results.items():
+            note_sources(planned[key], folders[key])
             write_missing_logs(planned[key].logs, folders[key], result)
         for key, outcome in outcomes:
             if isinstance(outcome, DiskFullError):
@@ -191,7 +192,8 @@ def sweep(
                 failures[folders[key]] = outcome
             else:
                 results[key] = outcome
-                write_missing_logs(planned[key].logs, folders[key], outcome)  # Of a run on a cluster.
+                note_sources(planned[key], folders[key])
+                write_missing_logs(planned[key].logs, folders[key], outcome)  # Both, for a cluster's run.
             progress(len(results) + len(failures), len(planned))
 
     finished = with_references(results[key] for key in sorted(results))

@@ -21,6 +21,18 @@ from adahat_avalanche.randomness import preserved_randomness, reseed
 
 StrategyBuilder = Callable[..., SupervisedTemplate]
 
+# What `_new_strategy` passes to every builder.
+STRATEGY_KEYWORDS = (
+    "model",
+    "optimizer",
+    "criterion",
+    "train_mb_size",
+    "train_epochs",
+    "eval_mb_size",
+    "device",
+    "evaluator",
+)
+
 _TEST_BATCH_SIZE = 500
 
 

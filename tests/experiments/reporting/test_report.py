@@ -77,7 +77,7 @@ def test_a_report_replaces_its_own_files_of_any_release_and_no_others(tmp_path, 
         (tmp_path / name).write_text(text)
     report(store(tmp_path, [result("ewc")]))
     assert [name for name, text in EARLIER.items() if (tmp_path / name).read_text() == text] == []
-    assert not caplog.text
+    assert "left as it is" not in caplog.text
 
     edited = (tmp_path / "table.tex").read_text().replace("EWC", "Elastic")
     (tmp_path / "table.tex").write_text(edited)
@@ -85,6 +85,15 @@ def test_a_report_replaces_its_own_files_of_any_release_and_no_others(tmp_path, 
     assert "lwf" in (tmp_path / "table.md").read_text()
     assert [(tmp_path / name).read_text() for name in ("table.tex", "table.pdf")] == [edited, "mine"]
     assert "table.tex is left as it is" in caplog.text
+
+
+def test_an_edited_table_outlives_the_loss_of_the_checksums(tmp_path):
+    edits = [EARLIER["table.md"].replace("hat", name) for name in ("Ours", "Theirs")]
+    for edit in edits:
+        (tmp_path / "table.md").write_text(edit)
+        replace_own_files(tmp_path, {"table.md": b"new"})
+        (tmp_path / ".report.json").unlink()
+    assert [path.read_text() for path in sorted(tmp_path.glob("table*"))] == [*edits, "new"]
 
 
 @pytest.mark.parametrize("name", EARLIER)
