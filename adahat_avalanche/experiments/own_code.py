@@ -16,6 +16,8 @@ _IMPORT_PATH = re.compile(
 
 # The top-level modules and packages that `load` has imported from the user's folders.
 _local_modules: dict[str, ModuleType] = {}
+# The modules that `load` was asked for.
+_loaded: dict[str, ModuleType] = {}
 
 
 def is_import_path(text: str) -> bool:
@@ -44,6 +46,7 @@ def load(import_path: str) -> Any:
         ) from error
     if parts["folder"] and not _lies_in(module, Path(folder)):
         raise ValueError(f"Cannot import {import_path}, since {module} has its name. Rename the file.")
+    _loaded[module.__name__] = module
     for name in sys.modules.keys() - before:
         if "." not in name and _lies_in(sys.modules[name], Path(folder)):
             _local_modules[name] = sys.modules[name]
@@ -70,12 +73,8 @@ def pickled(value: Any) -> bytes:
 
 
 def modules_holding(is_wanted: Callable[[Any], bool]) -> list[str]:
-    """The names of the modules that `load` has imported and that hold such a value."""
-    return [
-        name
-        for name, module in list(sys.modules.items())
-        if name.partition(".")[0] in _local_modules and any(map(is_wanted, vars(module).values()))
-    ]
+    """The names of those modules given to `load` that hold such a value."""
+    return [name for name, module in _loaded.items() if any(map(is_wanted, vars(module).values()))]
 
 
 def _parts(import_path: str) -> re.Match[str]:

@@ -24,10 +24,9 @@ def code_checksums(modules: Iterable[str]) -> dict[str, str]:
         path = _source_file(root, name)
         if path is None or (shown := path.relative_to(root).as_posix()) in checksums:
             continue
-        tree = _as_imported(name, path)
-        checksums[shown] = hashlib.sha256(ast.unparse(tree).encode()).hexdigest()  # Without its comments.
         package = name if path.stem == "__init__" else name.rpartition(".")[0]
-        waiting += [(root, other) for other in [name.rpartition(".")[0], *_imports(tree, package)]]
+        checksums[shown], imported = _checksum_and_imports(_as_imported(name, path), package)
+        waiting += [(root, other) for other in [name.rpartition(".")[0], *imported]]
     return checksums
 
 
@@ -58,14 +57,20 @@ def _source_file(root: Path, name: str) -> Path | None:
     return next(filter(Path.is_file, [place / "__init__.py", place.with_suffix(".py")]), None)
 
 
-def _as_imported(name: str, path: Path) -> ast.Module:
+def _as_imported(name: str, path: Path) -> bytes:
     """Python goes on running an edited module's old code until it reloads it, which gives it a new spec."""
     spec = getattr(sys.modules.get(name), "__spec__", None)
-    seen = vars(spec) if spec else {}
+    return (vars(spec) if spec else {}).setdefault("adahat_source", path.read_bytes())
+
+
+@cache
+def _checksum_and_imports(source: bytes, package: str) -> tuple[str, list[str]]:
     try:
-        return ast.parse(seen.setdefault("adahat_source", path.read_bytes()))
+        tree = ast.parse(source)
     except SyntaxError:  # Of a file that only some unused function imports.
-        return ast.parse("")
+        return "", []
+    without_comments = ast.unparse(tree).encode()
+    return hashlib.sha256(without_comments).hexdigest(), list(_imports(tree, package))
 
 
 def _imports(tree: ast.Module, package: str) -> Iterator[str]:
