@@ -51,6 +51,7 @@ nav:
           - notebooks/02-inside-adahat.ipynb
           - notebooks/03-your-own-network.ipynb
           - notebooks/04-how-forgetting-happens.ipynb
+          - notebooks/05-a-pretrained-network.ipynb
       - docs/scripts.md
       - docs/networks.md
       - docs/without-task-labels.md
