@@ -1,5 +1,15 @@
+import gc
+
 import pytest
 import torch
+
+if not torch.accelerator.is_available():
+    # Each `torch.manual_seed` would format the whole stack, in case one of these devices starts later.
+    torch.cuda.manual_seed_all = torch.xpu.manual_seed_all = torch.mtia.manual_seed_all = lambda seed: None
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection walks through all of PyTorch.
 
 
 @pytest.fixture(autouse=True)
