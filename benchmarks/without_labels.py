@@ -34,11 +34,11 @@ CIFAR_GRIDS = {
     "sparse-hat": {},
     "rationed-hat": {},
     "replay": {},
-    "ewc": {"ewc_lambda": [1e2, 1e4, 1e6]},
+    "ewc": {"ewc_lambda": [1e2, 1e5]},
     "lwf": {"lwf_lambda": [1, 30]},
     "finetuning": {},
 }
-SMALL = {"channels": 16, "tasks": 5, "epochs": 8}
+SMALL = {"channels": 16, "tasks": 4, "epochs": 5}
 FULL = {"channels": 64, "tasks": 20, "epochs": 20}
 SHORT_CIFAR = {"scenario": "class", "epochs": 1, "precision": "bf16"}
 

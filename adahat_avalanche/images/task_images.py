@@ -72,7 +72,7 @@ def gather(
         trained_on = earlier.trained_on + len(_paths(training))
         warn(
             f"The folder lacks earlier images of {listed(list(short))}, so stored statistics stand in for "
-            "them, and the backbone is not tuned. With all the images, the task may get a few points more."
+            "them, and only the head learns. New classes would be learned better with all the images."
         )
     elif earlier:
         continuing.require_enough_images(earlier, sizes)

@@ -14,7 +14,7 @@ from adahat_avalanche.task_inference.features import Features, backbone_end, rea
 from adahat_avalanche.task_inference.inference import recogniser
 from adahat_avalanche.task_inference.shared_statistics import SharedStatistics
 from adahat_avalanche.tasks.finished import PreparedTask
-from adahat_avalanche.tasks.probe import fit_probe
+from adahat_avalanche.tasks.probe import fit_probe, open_inputs
 from adahat_avalanche.tasks.training import TaskInTraining
 
 
@@ -55,12 +55,8 @@ def _fit_head(strategy: Any, run: TaskRun) -> bool:
 
 
 def _set_head(task: TaskInTraining, classes: Tensor, features: Tensor, ids: Tensor) -> None:
-    network, name = task.network, task.network.head_names[0]
-    (weight, bias), units = network.head().values(), task.as_finished().claims(network).units
-    ones = {name: torch.ones_like(weight[:1])}
-    is_open = (ones | network.gated(ones, task.plan.by_gate(units), []))[
-        name
-    ].flatten()  # After new layers, not all are.
+    weight, bias = task.network.head().values()
+    is_open = open_inputs(task.network, task.as_finished().claims(task.network).units)
     places = torch.searchsorted(classes, ids.long())
     new_weight, new_bias = fit_probe(features * is_open, places, len(classes))
     weight[classes], bias[classes] = new_weight.view(-1, *weight.shape[1:]).to(weight), new_bias.to(bias)

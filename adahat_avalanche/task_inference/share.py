@@ -98,16 +98,15 @@ class Share:
         rows = torch.cat([own.flatten(0, 1), common])
         return rows.T @ rows + self.diagonal().diag()
 
-    def draw(self, count: int) -> tuple[Tensor, Tensor]:
-        """`count` random examples of each class, in the first layer's features, and their classes' places."""
+    def draw(self, count: int) -> Tensor:
+        """Random examples of shape (classes, `count`, the first layer's features)."""
         width = int(self.widths[0])
         means = self.class_means()[:, :width]
         covariance = self.scatter()[:width, :width] / max(1, int((self.counts - 1).sum()))
         variances = covariance.diagonal() + 1e-3 * means.var(0, correction=0) + 1e-12
         covariance.diagonal().add_(with_floor(variances, self.widths[:1]), alpha=_BLUR / 2)
-        places = torch.arange(len(means), device=means.device).repeat(count)
-        noise = torch.randn(len(places), width).to(means) @ torch.linalg.cholesky(covariance).T
-        return means[places] + noise, places
+        noise = torch.randn(len(means), count, width).to(means)
+        return means[:, None] + noise @ torch.linalg.cholesky(covariance).T
 
 
 def _stored_means(means: Tensor, most_bytes: float) -> dict[str, Tensor]:

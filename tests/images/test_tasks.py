@@ -165,9 +165,12 @@ def test_a_pretrained_task_goes_on_without_its_earlier_images(adahat, tmp_path, 
     assert "no new picture" in learn(paint(tmp_path / "fewer", "red", count=2), "--continue").err
     assert (model / "model.adahat").read_bytes() == before
 
+    x = torch.randn(4, 3, 32, 32)
+    logits = ImageModel.open(model).gated.for_task(0)(x)
     result = learn(paint(paint(tmp_path / "more", "red", count=1), "apple", count=8), "--continue")
     assert "statistics stand in" in result.err
     assert "4 classes from 32 images" in result.out
+    torch.testing.assert_close(ImageModel.open(model).gated.for_task(0)(x)[:, :3], logits)
     paint(images, "apple", count=8)
     assert is_right(adahat("predict", model, images, "--task=a").rows)
     assert is_right(adahat("predict", model, images).rows)
