@@ -19,7 +19,9 @@ theme:
   name: material
   font: false
   features: [navigation.sections, content.code.copy]
+extra_css: [docs/site.css]
 markdown_extensions: [pymdownx.superfences, {toc: {permalink: true}}]
+hooks: [.ci/notebook_links.py]
 plugins:
   - same-dir
   - search
