@@ -1,4 +1,4 @@
-"""Draw the paper's figures into docs/figures, and print the tables, from benchmarks/results.
+"""Draw the paper's figures into docs/figures from benchmarks/results.
 
 python benchmarks/draw.py
 """
@@ -10,7 +10,6 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 import adahat_avalanche as ada
-from adahat_avalanche.experiments.reporting.tables import markdown_table
 
 RESULTS = Path(__file__).parent / "results"
 FIGURES = Path(__file__).parent.parent / "docs" / "figures"
@@ -41,8 +40,6 @@ def main() -> None:
     rationed = ada.load_results(RESULTS / "rationing" / "permuted-mnist" / "rationed-hat,tasks=50")
     rationed += [run for run in long if run.method in ("adahat", "hat", "lwf", "ewc", "finetuning")]
     save("rationed", "Permuted MNIST, 50 tasks", lambda ax: ada.plot_average_accuracy(rationed, ax))
-    for folder in sorted([*RESULTS.glob("mnist-*"), *RESULTS.glob("cifar-*")]):
-        print(f"{folder.name}\n\n{markdown_table(ada.load_results(folder))}")
 
 
 if __name__ == "__main__":
