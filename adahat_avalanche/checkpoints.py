@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from avalanche.distributed import DistributedHelper
 from avalanche.training.plugins import LRSchedulerPlugin
 
 from adahat_avalanche.files import atomic_write
@@ -19,6 +20,8 @@ _KIND = "adahat-avalanche checkpoint"
 
 def save(strategy: Any, path: str | os.PathLike[str], plugins: dict[str, Any] | None = None) -> None:
     """`plugins` is the state of those that have no `state_dict` of their own, as plain data."""
+    if not DistributedHelper.is_main_process:
+        return
     checkpoint = {
         "kind": _KIND,
         "format_version": CHECKPOINT_FORMAT,

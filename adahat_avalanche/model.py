@@ -11,7 +11,7 @@ from avalanche.models import BaseModel
 from torch import Tensor, nn
 
 import adahat_avalanche.methods  # noqa: F401 (so that a state can name the built-in methods)
-from adahat_avalanche import model_state
+from adahat_avalanche import model_state, processes
 from adahat_avalanche.routed_module import NO_LABEL, RoutedModule
 from adahat_avalanche.structure.calls import Call
 from adahat_avalanche.structure.inspection import inspect
@@ -55,6 +55,7 @@ class GatedModel(RoutedModule):
         pretrained: bool | Iterable[str] | None = None,
     ) -> None:
         super().__init__()
+        net = processes.unwrapped(net)
         if isinstance(compiled := getattr(net, "_orig_mod", None), nn.Module):
             warnings.warn("A gated network runs without torch.compile.", stacklevel=2)
             net = compiled

@@ -24,7 +24,7 @@ LAYERS = {
         ["export", "model_state", "routed_module", "task_inference"],
         ["methods", "migrations"],
         ["protection", "tasks"],
-        ["kernels"],
+        ["kernels", "processes"],
         ["structure"],
         ["axes", "data", "equations", "scores", "signatures"],
         ["devices", "files", "randomness", "validation"],

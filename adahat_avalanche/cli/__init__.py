@@ -10,6 +10,7 @@ from importlib import import_module
 
 from adahat_avalanche.cli.arguments import parse
 from adahat_avalanche.cli.image_arguments import IMAGE_COMMANDS
+from adahat_avalanche.cli.launching import is_one_of_several
 from adahat_avalanche.experiments.running.resources import mute_echoes_of_a_full_disk
 from adahat_avalanche.images.catalog import FILE_NAME
 from adahat_avalanche.images.names import printable
@@ -25,6 +26,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     module = "image_commands" if arguments.command in IMAGE_COMMANDS else "commands"
     model_before = _model_stamp(arguments)
     try:
+        if is_one_of_several() and arguments.command != "run":
+            raise ValueError(
+                f"Only run works in several processes. Start {arguments.command} without torchrun."
+            )
         return getattr(import_module(f"{__name__}.{module}"), arguments.command)(arguments)
     except BrokenPipeError:  # A reader such as `head` has had enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or flushing at exit fails too.

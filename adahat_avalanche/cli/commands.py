@@ -11,6 +11,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from adahat_avalanche.cli import launching
 from adahat_avalanche.cli.importing import lasting_objects
 from adahat_avalanche.cli.progress import progress_bars
 from adahat_avalanche.diagnostics import presentation
@@ -45,8 +46,11 @@ def run(arguments: Namespace) -> int:
             if step == steps and not bars.console.is_terminal:
                 bars.console.print(f"Trained task {task + 1} of {job.settings['tasks']}")
 
-        result = execute(job, out, show)
+        with launching.with_the_others(job.settings["device"]):
+            result = execute(job, out, show if launching.is_first() else None)
 
+    if not launching.is_first():
+        return 0
     Console().print(_task_table(result))
     print(f"Average accuracy (AA): {average_accuracy(result.accuracy):.2%}")
     if len(result.accuracy) > 1:

@@ -11,6 +11,7 @@ from avalanche.training.templates import SupervisedTemplate
 from torch import Tensor
 
 from adahat_avalanche.data import accelerate, distinct
+from adahat_avalanche.data.sharding import load_whole
 from adahat_avalanche.plugins.fast_data import FastDataPlugin
 from adahat_avalanche.plugins.stand_ins import call_of, scores_classes
 from adahat_avalanche.randomness import preserved_randomness, reseed
@@ -147,6 +148,7 @@ def _loading(strategy: Any, experience: Any, dataset: Any, options: dict[str, An
     stand_in.experience, stand_in.adapted_dataset = experience, dataset
     kind, options = type(strategy), options | {k: v for k, v in _NO_WORKERS.items() if k in options}
     (kind.make_train_dataloader if strategy.is_training else kind.make_eval_dataloader)(stand_in, **options)
+    load_whole(stand_in.dataloader)
     is_fast = any(isinstance(plugin, FastDataPlugin) for plugin in strategy.plugins)
     for batch in accelerate(stand_in.dataloader) if is_fast else stand_in.dataloader:
         stand_in.mbatch = batch

@@ -15,7 +15,7 @@ from adahat_avalanche.data import NOTHING_KEPT, Caps, FastLoader, accelerate, fe
 from adahat_avalanche.validation import number
 
 
-class FastDataPlugin(SupervisedPlugin):
+class FastDataPlugin(SupervisedPlugin, supports_distributed=True):
     """Serves whole batches, with the stock loader's values and order, and does deterministic work once.
 
     Data that it does not recognise is left alone. So is a loader that the strategy or another plugin makes,

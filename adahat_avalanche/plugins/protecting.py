@@ -11,7 +11,7 @@ from adahat_avalanche.plugins.task_run import TaskRun
 from adahat_avalanche.protection.weight_decay import WeightDecay
 
 
-class ProtectingPlugin(SupervisedPlugin):
+class ProtectingPlugin(SupervisedPlugin, supports_distributed=True):
     """Makes a task learn around the claimed weights, and tells the transaction whether they may move."""
 
     def __init__(self) -> None:

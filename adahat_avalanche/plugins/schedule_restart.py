@@ -7,7 +7,7 @@ from avalanche.core import SupervisedPlugin
 from avalanche.training.plugins import LRSchedulerPlugin
 
 
-class ScheduleRestart(SupervisedPlugin):
+class ScheduleRestart(SupervisedPlugin, supports_distributed=True):
     """Completes the reset of an `LRSchedulerPlugin`, which must come earlier in the list.
 
     That plugin restarts from the peak rate, from which a warm-up then climbs further with every task.

@@ -7,10 +7,11 @@ from functools import partial
 from typing import Any
 
 from avalanche.core import SupervisedPlugin
-from avalanche.distributed import DistributedHelper
 
+from adahat_avalanche import processes
 from adahat_avalanche.model import GatedModel
 from adahat_avalanche.plugins import batches, fine_tuning, profiling, stages, streams
+from adahat_avalanche.plugins.data_parallel import join_data_parallel
 from adahat_avalanche.plugins.masked_logits import require_masks_unread
 from adahat_avalanche.plugins.pace import trained_by
 from adahat_avalanche.plugins.protecting import ProtectingPlugin
@@ -24,7 +25,7 @@ from adahat_avalanche.tasks.method import Method, to_config
 from adahat_avalanche.tasks.sample import BatchSample
 
 
-class TaskPlugin(SupervisedPlugin):
+class TaskPlugin(SupervisedPlugin, supports_distributed=True):
     """Trains each task with `method`. It wraps `strategy.model` in a `GatedModel` if it is not one."""
 
     def __init__(self, method: Method, infer_tasks: bool | None = None) -> None:
@@ -45,6 +46,11 @@ class TaskPlugin(SupervisedPlugin):
         self.place_gates(strategy, strategy.experience, kwargs)
         self.open(strategy)
         piece = self._piece_of(strategy, strategy.experience, self._piece, kwargs)
+        if not processes.all_agree((piece.label, piece.fingerprint, strategy.model.tasks)):
+            raise ValueError(
+                "The processes differ in this experience's data, or in their finished tasks. Build the "
+                "benchmark from one seed in all of them, and load the same checkpoint in each."
+            )
         if strategy.model.infers_tasks:
             strategy.experience = streams.with_task_label(strategy.experience, piece.label)
         if strategy.model.active_task not in (None, piece.label):
@@ -108,6 +114,7 @@ class TaskPlugin(SupervisedPlugin):
 
     def before_eval(self, strategy: Any, **kwargs: Any) -> None:
         gated_model(strategy)
+        join_data_parallel(strategy)
         self.refresh(strategy)
         stages.hold(self.evaluation(strategy), strategy, stages.EVALUATION)
 
@@ -116,9 +123,10 @@ class TaskPlugin(SupervisedPlugin):
 
     def open(self, strategy: Any) -> None:
         """Open the model's transaction, unless it is open or the model has yet to see a batch."""
-        if DistributedHelper.is_distributed:
-            raise RuntimeError("A gated model does not support distributed training. Use one process.")
+        join_data_parallel(strategy)
         if (model := gated_model(strategy)).has_gates and model.store.version.transaction is None:
+            if not model.known_train_tasks_labels:
+                processes.align(model)
             model.store.open()
             beginning.declare_parameters(model.store, self.method)
 
@@ -203,7 +211,12 @@ class TaskPlugin(SupervisedPlugin):
         self._commit(strategy)
 
     def _commit(self, strategy: Any) -> None:
-        strategy.model.store.commit(partial(self._take_statistics, strategy, profile=True))
+        def take_statistics() -> None:
+            self._take_statistics(strategy, profile=True)
+            processes.align(strategy.model)  # Running statistics follow each process's own batches.
+
+        processes.align(strategy.model)  # A plugin may have stepped differently in each.
+        strategy.model.store.commit(take_statistics)
         if self._run is not None:  # Or these copies would outlive `forget`.
             self._run.profile, self._run.task.profile = None, {}
 
@@ -214,6 +227,7 @@ class TaskPlugin(SupervisedPlugin):
 
 
 def gated_model(strategy: Any) -> GatedModel:
+    strategy.model = processes.unwrapped(strategy.model)
     if not isinstance(strategy.model, GatedModel):
         strategy.model = GatedModel(strategy.model).train(strategy.is_training)
     return strategy.model

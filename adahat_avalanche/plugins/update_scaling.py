@@ -8,7 +8,7 @@ from adahat_avalanche.plugins.task_run import TaskRun
 from adahat_avalanche.protection.weight_decay import WeightDecay
 
 
-class UpdateScalingPlugin(ProtectingPlugin):
+class UpdateScalingPlugin(ProtectingPlugin, supports_distributed=True):
     """Multiplies each update by the method's `step_factors`, and by default a claimed weight's by 0."""
 
     def protect(self, run: TaskRun, decay: WeightDecay) -> bool:

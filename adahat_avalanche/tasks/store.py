@@ -14,12 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from adahat_avalanche import processes
 from adahat_avalanche.structure.calls import map_tensors
 from adahat_avalanche.structure.claims import Claims
 from adahat_avalanche.structure.network import SharedNetwork
 from adahat_avalanche.structure.pretrained import PretrainedParts, pretrained_claims
 from adahat_avalanche.structure.trained_parts import trained_parts
-from adahat_avalanche.tasks.finished import FinishedTask, PreparedTask
+from adahat_avalanche.tasks.finished import TENSOR_FIELDS, FinishedTask, PreparedTask
 from adahat_avalanche.tasks.method import Method, Tensors, require_tensors
 from adahat_avalanche.tasks.snapshot import ReadSnapshot, edited_constants, edited_settings, revert
 from adahat_avalanche.tasks.training import MethodState, TaskInTraining
@@ -125,6 +126,7 @@ class TaskStore:
             name: new for name, (_, new) in edited_settings(self.network, self.version.transaction).items()
         }
         stored = replace(stored.map(lambda tensor: tensor.detach().clone()), settings=settings)
+        stored = replace(stored, **processes.as_in_first({n: getattr(stored, n) for n in TENSOR_FIELDS}))
         usage, finished = task.usage + stored.claims(self.network), {**self.finished(), task.label: stored}
         version = replace(self.version, usage=usage, finished=finished, training=None)
         left = require_tensors(task.method, "carried_over", task.method.carried_over(task.state))

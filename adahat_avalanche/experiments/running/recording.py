@@ -20,7 +20,7 @@ _CAPACITIES_PER_TASK = 8  # Each costs a pass over the weights.
 _GRID_SIDE = 24
 
 
-class GateRecorder(SupervisedPlugin):
+class GateRecorder(SupervisedPlugin, supports_distributed=True):
     """Fills in a result's `capacity`, `rates` and `masks`."""
 
     def __init__(self, result: Result) -> None:
@@ -43,7 +43,7 @@ class GateRecorder(SupervisedPlugin):
         )
 
 
-class EpochRecorder(SupervisedPlugin):
+class EpochRecorder(SupervisedPlugin, supports_distributed=True):
     """Fills in a result's `epochs`, and calls `notify` after each."""
 
     def __init__(self, result: Result, notify: Callable[[], None]) -> None:

@@ -4,6 +4,7 @@ import os
 import platform
 import time
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from avalanche.benchmarks import CLScenario
 from avalanche.core import SupervisedPlugin
+from avalanche.distributed import DistributedHelper
 
 from adahat_avalanche.diagnostics.records import Diagnostics
 from adahat_avalanche.experiments.baselines import Baseline
@@ -36,6 +38,7 @@ from adahat_avalanche.experiments.running.stored import alone_in, checkpoint_of,
 from adahat_avalanche.experiments.running.training import Learner, StrategyBuilder, cpu_threads, repeatable
 from adahat_avalanche.experiments.settings import DEFAULTS, SETUP, Settings, describe
 from adahat_avalanche.gated_strategy import GatedStrategy
+from adahat_avalanche.processes import first_process_first
 
 # Called after each step with the task, the steps made in it, and the steps planned for it.
 Progress = Callable[[int, int, int], None]
@@ -74,8 +77,9 @@ def run(
 def execute(job: Job, out: Path | None, progress: Progress | None = None) -> Result:
     if out is None:
         return _complete(job, _new_result(job), None, progress)
-    out = out.expanduser()
-    with shortages_explained(out), alone_in(out):
+    out, writes = out.expanduser(), DistributedHelper.is_main_process
+    job = job if writes else job.logged(())
+    with shortages_explained(out), alone_in(out) if writes else nullcontext():
         result = stored_result(job, out) or _new_result(job)
         note_sources(job, out)
         job = job.diagnosed(result.diagnostics is not None)  # A run that began with them goes on with them.
@@ -100,7 +104,8 @@ def _new_result(job: Job) -> Result:
 
 
 def _complete(job: Job, result: Result, out: Path | None, progress: Progress | None) -> Result:
-    job.benchmark.download()
+    with first_process_first():
+        job.benchmark.download()
     with (
         repeatable(),
         cpu_threads(result.threads),
@@ -170,7 +175,7 @@ def _train(
                 result.model_bytes.append(model_bytes(strategy.model))
             result.steps.append(strategy.clock.train_iterations)
             update_logs()
-            if out:
+            if out and DistributedHelper.is_main_process:
                 # In this order, result.json has its checkpoint at whatever moment the process dies.
                 if resumable:
                     strategy.save(checkpoint_of(out, result))
@@ -189,7 +194,7 @@ def _load(strategy: Any, path: Path, finished: list[Any]) -> None:
         raise ValueError(f"{error} Or delete it, and the run starts from its first task.") from error
 
 
-class _Signature(SupervisedPlugin):
+class _Signature(SupervisedPlugin, supports_distributed=True):
     """Puts a run's settings in its checkpoints, so that another run's is not taken for its own."""
 
     def __init__(self, settings: Settings) -> None:
@@ -207,7 +212,7 @@ class _Signature(SupervisedPlugin):
             )
 
 
-class _Reporter(SupervisedPlugin):
+class _Reporter(SupervisedPlugin, supports_distributed=True):
     def __init__(self, progress: Progress) -> None:
         super().__init__()
         self.progress = progress

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from avalanche.core import SupervisedPlugin
+from avalanche.distributed import DistributedHelper
 from avalanche.training.templates import SupervisedTemplate
 from torch import nn
 
@@ -16,6 +17,7 @@ from adahat_avalanche.experiments.networks import with_task_heads
 from adahat_avalanche.experiments.settings import Settings
 from adahat_avalanche.gated_strategy import GatedStrategy
 from adahat_avalanche.kernels.centre_tap import use_centre_taps
+from adahat_avalanche.plugins.data_parallel import join_data_parallel
 from adahat_avalanche.plugins.fast_data import FastDataPlugin
 from adahat_avalanche.randomness import preserved_randomness, reseed
 
@@ -48,6 +50,7 @@ class Learner:
         reseed(self.seed)
         model = with_task_heads(network()) if settings["scenario"] == "task" else network()
         self.strategy = _new_strategy(build, model, settings)
+        _require_divisible_steps(self.strategy, settings)
         self._protocol = _Protocol(self.seed, settings["clip_norm"])
         plugins = self.strategy.plugins
         if not isinstance(self.strategy, GatedStrategy):  # Which has both already.
@@ -60,6 +63,7 @@ class Learner:
     def train(self, task: int, experience: Any) -> None:
         reseed(self.seed, task)
         self._protocol.task = task
+        join_data_parallel(self.strategy)
         self.strategy.train(experience)
 
     def test(self, experiences: Sequence[Any]) -> list[float]:
@@ -106,7 +110,7 @@ def _new_strategy(build: StrategyBuilder, model: nn.Module, settings: Settings) 
             model=model,
             optimizer=optimizer,
             criterion=nn.CrossEntropyLoss(),
-            train_mb_size=settings["batch_size"],
+            train_mb_size=max(1, settings["batch_size"] // DistributedHelper.world_size),
             train_epochs=settings["epochs"],
             eval_mb_size=_TEST_BATCH_SIZE,
             device=device,
@@ -115,7 +119,19 @@ def _new_strategy(build: StrategyBuilder, model: nn.Module, settings: Settings) 
         )
 
 
-class _Protocol(SupervisedPlugin):
+def _require_divisible_steps(strategy: SupervisedTemplate, settings: Settings) -> None:
+    """Several processes share each batch, so that a run means the same on any number of them."""
+    count = DistributedHelper.world_size
+    if settings["batch_size"] % count:
+        raise ValueError(
+            f"{count} processes cannot share a batch of {settings['batch_size']}. Change batch_size."
+        )
+    has_own_loop = type(strategy).training_epoch is not SupervisedTemplate.training_epoch
+    if count > 1 and has_own_loop and not isinstance(strategy, GatedStrategy):
+        raise ValueError(f"{settings['method']} has a training loop of its own. Run it without torchrun.")
+
+
+class _Protocol(SupervisedPlugin, supports_distributed=True):
     def __init__(self, seed: int, clip_norm: float) -> None:
         super().__init__()
         self.seed = seed
