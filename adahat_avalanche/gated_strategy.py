@@ -13,12 +13,12 @@ from avalanche.training.plugins.evaluation import default_evaluator
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from adahat_avalanche import checkpoints, processes
+from adahat_avalanche import checkpoints
 from adahat_avalanche.adapters.adapter import adapters_of
 from adahat_avalanche.adapters.saving import PluginStates
 from adahat_avalanche.callbacks import LeanCallbacks
 from adahat_avalanche.methods import HardAttention
-from adahat_avalanche.model import GatedModel
+from adahat_avalanche.model import GatedModel, unwrapped
 from adahat_avalanche.plugins.fast_data import FastDataPlugin
 from adahat_avalanche.plugins.gradient_scaling import GradientScalingPlugin
 from adahat_avalanche.plugins.mask_regularization import MaskRegularizationPlugin
@@ -86,7 +86,7 @@ class GatedStrategy(MixedPrecision, LeanCallbacks):
         number(at_least=1).check("train_mb_size", train_mb_size)
         number(at_least=1).check("train_epochs", train_epochs)
         number(at_least=1).or_none().check("eval_mb_size", eval_mb_size)
-        if not isinstance(model := processes.unwrapped(model), GatedModel):
+        if not isinstance(model := unwrapped(model), GatedModel):
             model = GatedModel(model, pretrained=pretrained)
         elif pretrained is not None and model.pretrained_parts.names is None:
             model.pretrained_parts.names = submodule_names(model.net, pretrained)

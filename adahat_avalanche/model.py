@@ -1,6 +1,5 @@
 """`GatedModel`: one network that serves many tasks."""
 
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
@@ -9,9 +8,10 @@ from weakref import WeakSet
 import torch
 from avalanche.models import BaseModel
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 import adahat_avalanche.methods  # noqa: F401 (so that a state can name the built-in methods)
-from adahat_avalanche import model_state, processes
+from adahat_avalanche import model_state
 from adahat_avalanche.routed_module import NO_LABEL, RoutedModule
 from adahat_avalanche.structure.calls import Call
 from adahat_avalanche.structure.inspection import inspect
@@ -55,15 +55,13 @@ class GatedModel(RoutedModule):
         pretrained: bool | Iterable[str] | None = None,
     ) -> None:
         super().__init__()
-        net = processes.unwrapped(net)
-        if isinstance(compiled := getattr(net, "_orig_mod", None), nn.Module):
-            warnings.warn("A gated network runs without torch.compile.", stacklevel=2)
-            net = compiled
-        if is_taken_over(net):
+        if is_taken_over(net := unwrapped(net)):
             raise ValueError(
                 "This network is already gated. Pass `strategy.model` to go on with its tasks, or build a "
                 "new network to start afresh."
             )
+        for module in list(net.modules()):
+            module._modules.update({name: unwrapped(child) for name, child in module.named_children()})
         self.net, self.method_state = net, MethodState()
         self.pretrained_parts = PretrainedParts(
             None if pretrained is None else submodule_names(net, pretrained)
@@ -226,6 +224,10 @@ class GatedModel(RoutedModule):
         store = TaskStore(SharedNetwork(self.net, plan), self.method_state, self.pretrained_parts)
         self._dispatcher = Dispatcher(store)
 
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        """Compile the network's training steps. The arguments are those of `torch.compile`."""
+        self.net.compile(*args, **kwargs)
+
     # What Avalanche asks of a multi-task model.
 
     @property
@@ -247,6 +249,18 @@ class GatedModel(RoutedModule):
             super()._apply(fn, recurse)
             self.store.move(fn)
         return self
+
+
+def unwrapped(model: Any) -> nn.Module:
+    """The module within PyTorch's wrappers, which would hide it. Training does their work in its own way."""
+    if isinstance(model, DistributedDataParallel):
+        return unwrapped(model.module)
+    if "_orig_mod" not in getattr(model, "_modules", ()):
+        return model
+    inner = unwrapped(model._orig_mod)
+    net = inner.net if isinstance(inner, GatedModel) else inner
+    net._compiled_call_impl = model.dynamo_ctx(net._call_impl)  # As `net.compile` would leave it.
+    return inner
 
 
 BaseModel.register(GatedModel)  # It has the network's `get_features`, if the network has that.

@@ -11,11 +11,6 @@ from torch.distributed import broadcast_object_list
 from adahat_avalanche.structure.calls import map_tensors
 
 
-def unwrapped(model: nn.Module) -> nn.Module:
-    """Without `DistributedDataParallel`. A strategy makes its own, which knows each task's parameters."""
-    return DistributedHelper.unwrap_model(model)
-
-
 def align(model: nn.Module) -> None:
     """Give the model's parameters and buffers the values that they have in the first process."""
     if DistributedHelper.is_distributed:

@@ -11,7 +11,17 @@ from collections.abc import Callable
 warnings.filterwarnings("ignore", "No loggers specified")
 
 import torch  # noqa: E402
-from timing import commands, everyday_data, features, many_tasks, mechanisms, networks, whole_runs  # noqa: E402
+from timing import (  # noqa: E402
+    commands,
+    everyday_data,
+    features,
+    many_tasks,
+    mechanisms,
+    networks,
+    online,
+    pretrained,
+    whole_runs,
+)
 
 PARTS: dict[str, Callable[[], None]] = {
     "permuted-mnist": whole_runs.permuted_mnist,
@@ -20,11 +30,14 @@ PARTS: dict[str, Callable[[], None]] = {
     "photos": everyday_data.photos,
     "unrecognised": whole_runs.unrecognised,
     "steps": networks.steps,
+    "pretrained": pretrained.steps_and_memory,
+    "online": online.pieces_of_ten,
     "testing": networks.testing,
     "mechanisms": mechanisms.on_and_off,
     "many-tasks": many_tasks.times,
     "memory": many_tasks.memory,
     "run": commands.run,
+    "compare": commands.compare,
     "help": commands.help_and_typo,
     "commands": commands.small_and_large,
     "features": features.small_and_large,

@@ -328,8 +328,7 @@ def test_a_generator_of_experiences_is_trained():
 
 def test_a_compiled_multi_task_model_keeps_its_task_labels():
     net = MTSimpleMLP(12, 32)
-    with pytest.warns(UserWarning, match=r"without torch\.compile"):
-        strategy = build(net=torch.compile(net, backend="eager"))
+    strategy = build(net=torch.compile(net, backend="eager"))
     train_and_check_others_stay(strategy, benchmark_of().train_stream)
 
 

@@ -30,7 +30,7 @@ class Source(ABC):
 
     def stamps(self, rows: np.ndarray) -> Iterable[int]:
         """For each row, a number that changes when the row does."""
-        return (zlib.crc32(bytes_of(as_tensor(self.example(row))).numpy().data) for row in rows.tolist())
+        return (_stamp(self.example(row)) for row in rows.tolist())
 
     def each(self, work: Callable[[Any], Tensor], rows: np.ndarray, workers: int) -> list[Tensor]:
         """The result of `work` on each row's example. `workers` is how many the stock loader has."""
@@ -104,6 +104,14 @@ class Files(Source):
 
     def _path(self, row: int) -> str:
         return os.path.join(self.root, self.samples[row][0])
+
+
+def _stamp(value: Any) -> int:
+    stamp = zlib.crc32(bytes_of(as_tensor(value)).numpy().data)
+    if isinstance(value, Image.Image):  # What its bytes mean can change too.
+        meaning = value.mode, value.size, value.getpalette(None), value.info.get("transparency")
+        return zlib.crc32(repr(meaning).encode(), stamp)
+    return stamp
 
 
 def _plain(tensor: Tensor) -> Tensor:

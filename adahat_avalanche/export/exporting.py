@@ -48,6 +48,8 @@ def export_task(store: TaskStore, task: int, example: Any) -> nn.Module:
         try:
             _require_fit(name, task, expected, x)
         except ValueError:  # Only then, since the compiler may not follow this mode.
+            if store.network.device.type == "cpu":
+                raise
             scope.enter_context(OnHost(store.network.device))
             _require_fit(name, task, expected, x)
         try:

@@ -5,6 +5,7 @@ from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 
+from avalanche.benchmarks.scenarios.online import OnlineCLExperience
 from avalanche.benchmarks.utils.data_loader import ReplayDataLoader
 from avalanche.core import SupervisedPlugin
 from avalanche.training.plugins import EWCPlugin
@@ -13,6 +14,8 @@ from avalanche.training.templates.base_sgd import BaseSGDTemplate
 
 from adahat_avalanche.data import NOTHING_KEPT, Caps, FastLoader, accelerate, fetched_in_batches
 from adahat_avalanche.validation import number
+
+_SMALL_PIECE = 32  # Taking an online stream's piece apart costs as much as fetching this many examples.
 
 
 class FastDataPlugin(SupervisedPlugin, supports_distributed=True):
@@ -68,6 +71,11 @@ class FastDataPlugin(SupervisedPlugin, supports_distributed=True):
     def _make_loader(self, make_stock: Any, **kwargs: Any) -> None:
         make_stock(**kwargs)
         strategy = make_stock.__self__
+        if (
+            isinstance(strategy.experience, OnlineCLExperience)
+            and len(strategy.adapted_dataset) <= _SMALL_PIECE
+        ):
+            return
         caps = NOTHING_KEPT if self._evaluated is None else self.caps  # Only within `train` is it read again.
         strategy.dataloader = accelerate(strategy.dataloader, caps)
 

@@ -36,6 +36,7 @@ class Piece:
         fingerprint: A hash by which the whole is known again.
         options: What `train` was given for the data loader.
         number: Its place among the `count` pieces of the whole, from 1.
+        shows_whole: Whether the stream lets a strategy look at the whole, for its classes.
         label: Its task's, once `task_of` has been asked.
     """
 
@@ -44,6 +45,7 @@ class Piece:
     options: dict[str, Any]
     number: int = 1
     count: int = 1
+    shows_whole: bool = False
     label: int = 0
 
     @classmethod
@@ -56,7 +58,12 @@ class Piece:
         count = number if piece.is_last_subexp else piece.sub_stream_length or number + 1
         whole = piece.origin_experience or experience
         known = previous.fingerprint if previous is not None and previous.whole is whole else None
-        return cls(whole, known or _fingerprint(whole.dataset.train()), options, number, count)
+        fingerprint = known or _fingerprint(whole.dataset.train())
+        return cls(whole, fingerprint, options, number, count, experience.access_task_boundaries)
+
+    def follows(self, other: Piece) -> bool:
+        """Whether all that was learned from the other about their whole holds for this one too."""
+        return self.whole is other.whole and self.shows_whole and other.shows_whole
 
 
 def task_of(experience: Any, piece: Piece, model: GatedModel, labels_of: LabelsOf) -> tuple[int, bool]:

@@ -9,7 +9,7 @@ from typing import Any
 from avalanche.core import SupervisedPlugin
 
 from adahat_avalanche import processes
-from adahat_avalanche.model import GatedModel
+from adahat_avalanche.model import GatedModel, unwrapped
 from adahat_avalanche.plugins import batches, fine_tuning, profiling, stages, streams
 from adahat_avalanche.plugins.data_parallel import join_data_parallel
 from adahat_avalanche.plugins.masked_logits import require_masks_unread
@@ -23,6 +23,7 @@ from adahat_avalanche.tasks import adoption, beginning
 from adahat_avalanche.tasks.calibration import recalibrate
 from adahat_avalanche.tasks.method import Method, to_config
 from adahat_avalanche.tasks.sample import BatchSample
+from adahat_avalanche.tasks.training import TaskInTraining
 
 
 class TaskPlugin(SupervisedPlugin, supports_distributed=True):
@@ -59,31 +60,27 @@ class TaskPlugin(SupervisedPlugin, supports_distributed=True):
 
     def after_train_dataset_adaptation(self, strategy: Any, **kwargs: Any) -> None:
         # This is the last callback before Avalanche looks for new parameters, and fails to group them.
-        model, optimizer, experience, piece = (
-            strategy.model,
-            strategy.optimizer,
-            strategy.experience,
-            self._piece,
-        )
-        sample = batches.first_batches(strategy, experience, strategy.adapted_dataset, kwargs)
-        seen = piece.whole if getattr(experience, "access_task_boundaries", False) else experience
-        classes = batches.classes_of(strategy, seen, sample, kwargs)
+        model, optimizer, piece, last = strategy.model, strategy.optimizer, self._piece, self._run
         optimizers.require_parameters_of(optimizer, model)
         optimizers.mark_task_owned([*model.store.network.head().values(), *model.method_state.parameters()])
-        trained, goes_on = trained_by(optimizer), piece.number > 1 and model.active_task == piece.label
-        trainable = [n for n, t in model.store.network.shared().items() if t in trained]
+        goes_on = piece.number > 1 and model.active_task == piece.label
         is_new = piece.label not in model.known_train_tasks_labels
-        task = beginning.begin(model.store, piece.label, self.method, classes, sample[0][0], trainable)
-        task.fingerprint = piece.fingerprint
+        is_ready = (
+            goes_on and last and last.task is model.store.version.training and piece.follows(last.piece)
+        )
+        task = last.task if is_ready else self._begin(strategy, kwargs)
         optimizers.enrol(optimizer, task.parameters)
         optimizers.prefer_fused(optimizer)
         if not goes_on:
             # Momentum from the last task would push on its weights, and Adam's scale would defeat the rates.
             optimizer.state.clear()
-        companion = self._run.companion if goes_on and self._run else optimizers.companion_of(optimizer)
+        companion = last.companion if goes_on and last else optimizers.companion_of(optimizer)
         strategy.optimized_param_id = None  # Avalanche's record of the parameters that were just replaced.
         self._run = TaskRun(strategy, task, piece, companion)
-        fine_tuning.start(strategy, self._run, is_new)
+        if is_ready:
+            self._run.limits = last.limits
+        else:
+            fine_tuning.start(strategy, self._run, is_new)
 
     def before_training_exp(self, strategy: Any, **kwargs: Any) -> None:
         if not any(isinstance(plugin, ProtectingPlugin) for plugin in strategy.plugins):
@@ -198,6 +195,18 @@ class TaskPlugin(SupervisedPlugin, supports_distributed=True):
             model.infers_tasks = True
         return replace(piece, label=label)
 
+    def _begin(self, strategy: Any, options: dict[str, Any]) -> TaskInTraining:
+        store, experience, piece = strategy.model.store, strategy.experience, self._piece
+        sample = batches.first_batches(strategy, experience, strategy.adapted_dataset, options)
+        classes = batches.classes_of(
+            strategy, piece.whole if piece.shows_whole else experience, sample, options
+        )
+        trained = trained_by(strategy.optimizer)
+        trainable = [name for name, tensor in store.network.shared().items() if tensor in trained]
+        task = beginning.begin(store, piece.label, self.method, classes, sample[0][0], trainable)
+        task.fingerprint = piece.fingerprint
+        return task
+
     def _end_run(self) -> None:
         if self._run is not None:
             self._run.scope.close()
@@ -227,7 +236,7 @@ class TaskPlugin(SupervisedPlugin, supports_distributed=True):
 
 
 def gated_model(strategy: Any) -> GatedModel:
-    strategy.model = processes.unwrapped(strategy.model)
+    strategy.model = unwrapped(strategy.model)
     if not isinstance(strategy.model, GatedModel):
         strategy.model = GatedModel(strategy.model).train(strategy.is_training)
     return strategy.model

@@ -85,8 +85,6 @@ class Replica:
         if id(module) in self._copies:
             return self._copies[id(module)]
         prefix = f"{name}." if name else ""
-        if "_orig_mod" in module._modules:  # torch.compile's wrapper would call the original.
-            return self._replicate(module._orig_mod, f"{prefix}_orig_mod")
         copy = self._copies[id(module)] = self.modules[name] = object.__new__(type(module))
         attributes = copy.__dict__
         attributes.update(module.__dict__)

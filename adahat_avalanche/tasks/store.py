@@ -183,7 +183,7 @@ class TaskStore:
         finished = {label: task.map(function) for label, task in version.finished.items()}
         origin, pretrained = map_tensors(function, (version.origin, version.pretrained_weights))
         if (task := version.training) is not None:
-            task.usage, task.pretrained, task.narrowing = task.usage.to(device), self.usage_of(), {}
+            task.usage, task.pretrained, task.narrowing = task.usage.to(device), self.usage_of(), None
             task.profile = map_tensors(function, task.profile)
             task.set_classes(map_tensors(function, task.classes))
         self.version = Version(version.usage.to(device), finished, task, None, origin, pretrained)

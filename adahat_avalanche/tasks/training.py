@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from adahat_avalanche.kernels.centre_tap import use_centre_taps
+from adahat_avalanche.kernels.compiling import CompiledCalls, compiled_calls, use_compiled
 from adahat_avalanche.kernels.input_gates import gate_inputs
 from adahat_avalanche.kernels.narrowing import Narrowing, narrow, plan_narrowing
 from adahat_avalanche.randomness import preserved_randomness
@@ -71,7 +72,7 @@ class TaskInTraining:
     profile: Tensors = field(default_factory=dict)
     fingerprint: str | None = None
     refreshed_at: int | None = None  # The step at which its statistics were last taken.
-    narrowing: dict[str, Narrowing] = field(default_factory=dict)
+    narrowing: dict[str, Narrowing] | None = None
     committed: bool = False
 
     @property
@@ -111,8 +112,9 @@ class TaskInTraining:
             replica.modules[name].training = False
         if factors is not None:
             gate_inputs(replica, on_inputs, by_gate)
-        narrow(replica, self.narrowing)
+        narrow(replica, self.narrowing or {})
         use_centre_taps(replica.modules.values())
+        use_compiled(replica, self._compiled)
         return replica
 
     def as_finished(self) -> FinishedTask:
@@ -142,7 +144,11 @@ class TaskInTraining:
 
     def plan_narrowing(self, frozen: Tensors) -> None:
         """Compute neither what the method cannot reach, nor gradients for the weights flagged `frozen`."""
-        if (reachable := self.method.reachable(self)) is not None:
+        if self.narrowing is not None:  # An online stream asks again for each piece.
+            return
+        self.narrowing = {}
+        # Each task's shapes would be compiled anew.
+        if not self._compiled and (reachable := self.method.reachable(self)) is not None:
             # A gate that multiplies a weight gets its own gradient from that weight's.
             needed = {layer.weight for layer in self._gated_layers[1]}
             learning = {name: ~flags | (name in needed) for name, flags in frozen.items()}
@@ -153,6 +159,13 @@ class TaskInTraining:
     def norms(self) -> list[str]:
         """The names of the layers that have running statistics."""
         return [name.rpartition(".")[0] for name in self.plan.per_task if name.endswith(".running_mean")]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_compiled"}
+
+    @cached_property
+    def _compiled(self) -> CompiledCalls:
+        return compiled_calls(self.network, self.width)
 
     @cached_property
     def _gated_layers(self) -> tuple[list[Layer], list[Layer]]:

@@ -36,6 +36,11 @@ def run() -> None:
         print(f"Average accuracy: {np.mean(Result.load(Path(folder, 'first')).accuracy[-1]):.2%}")
 
 
+def compare() -> None:
+    with TemporaryDirectory() as folder:
+        print(f"| `adahat compare` | {adahat('compare', '--out', folder):.1f} s |")
+
+
 def help_and_typo() -> None:
     calls = (
         partial(adahat, "--help"),

@@ -13,7 +13,7 @@ from scenes import build
 from torch import nn
 from torch.utils.data import ConcatDataset, DataLoader, TensorDataset
 from torchvision.datasets import ImageFolder
-from torchvision.transforms import Compose, Resize, ToTensor
+from torchvision.transforms import Compose, Grayscale, Resize, ToTensor
 
 from adahat_avalanche import HAT, FastDataPlugin
 from adahat_avalanche.data import Caps, FastLoader, accelerate, batches
@@ -108,6 +108,17 @@ def test_changed_values_show_in_the_next_epoch(hold, assert_fast_and_exact):
     x.numpy()[5] *= -1
     for tensor in next(iter(loader)):
         tensor += 1
+    assert_fast_and_exact(loader)
+
+
+def test_a_changed_palette_shows_in_the_next_epoch(assert_fast_and_exact):
+    pictures = [Image.effect_noise((6, 6), 50).convert("P") for _ in range(4)]
+    transform = Compose([Grayscale(), Resize(3), ToTensor()])
+    loader = batches(
+        dataset_of([(picture, 0) for picture in pictures], transform=transform, targets=[0] * 4), 4
+    )
+    assert_fast_and_exact(loader)
+    pictures[2].putpalette(pictures[2].getpalette()[::-1])
     assert_fast_and_exact(loader)
 
 
