@@ -363,6 +363,26 @@ def test_a_first_batch_of_one_class_still_shows_that_targets_are_classes(size):
     assert (logits(strategy, 0)[0] == -1000).tolist() == [True, True, True, False, False]
 
 
+@pytest.mark.parametrize("kind", [HAT, ada.RationedHAT])
+def test_wholly_frozen_weights_get_no_gradient_and_the_rest_get_the_same(kind):
+    def gradients(strategy):
+        found.append({name: p.grad for name, p in strategy.model.named_parameters()})
+
+    def unfreeze(strategy):
+        strategy.model.store.version.training.constant = frozenset()
+
+    found = []
+    for plugins in [], [on("before_training_epoch", unfreeze)]:
+        torch.manual_seed(0)
+        settings = {"pretrained": True, "train_mb_size": 48, "train_epochs": 1}
+        strategy = build(kind, mlp(), plugins=[*plugins, on("after_backward", gradients)], **settings)
+        strategy.train(benchmark_of().train_stream[0])
+    quick, reference = found
+    skipped = {name for name in quick if quick[name] is None and reference[name] is not None}
+    assert skipped == {"net.0.weight", "net.0.bias", "net.2.weight", "net.2.bias"}
+    torch.testing.assert_close(quick, reference | dict.fromkeys(skipped))
+
+
 def test_weights_that_turn_nan_in_the_last_step_are_undone_too():
     net, benchmark = mlp(), benchmark_of()
     strategy = build(AdaHAT, net, train_mb_size=48, train_epochs=1)

@@ -64,9 +64,12 @@ class Narrowing:
 
 
 def plan_narrowing(
-    replica: Replica, used: Mapping[str, Tensor], learning: Mapping[str, Tensor] | None = None
+    replica: Replica, used: Mapping[str, Tensor], learning: Mapping[str, Tensor]
 ) -> dict[str, Narrowing]:
-    """For each layer that gains by it, by the layer's name. `used` and `learning` flag weights, by theirs."""
+    """For each layer that gains by it, by the layer's name. `used` and `learning` flag weights, by theirs.
+
+    A weight that is not in `learning` is constant.
+    """
     plans = {}
     for name, layer in replica.modules.items():
         weight = f"{name}.weight"
@@ -76,7 +79,7 @@ def plan_narrowing(
             continue
         if (shape := layer.weight.shape)[1:].numel() > 2 * _SAVED_PER_MOVED:  # Or it could never pay.
             flags = _rows_by_columns(used[weight], shape)
-            rows = None if learning is None else (flags & _rows_by_columns(learning[weight], shape)).any(1)
+            rows = (flags & _rows_by_columns(learning[weight], shape)).any(1) if weight in learning else None
             if (narrowing := Narrowing(shape, flags, rows)).pays:
                 plans[name] = narrowing
     return plans

@@ -49,8 +49,8 @@ def discover(trial: Trial, chosen_head: str | None, changing_buffers: list[str])
         if is_matrix(parameter) and (name not in tracer.uses or isinstance(owner, _WEIGHTED_MODULES)):
             layers.setdefault(name, ungated(name, parameter))
     for name, size in input_sizes.items():
-        if name in layers and tracer.uses[name] == 1 and size < parameters[name].numel():
-            layers[name] = replace(layers[name], gate_input=True)
+        if name in layers and tracer.uses[name] == 1:
+            layers[name] = replace(layers[name], is_plain=True, gate_input=size < parameters[name].numel())
 
     shared = tuple(_with_bias(layer, parameters) for name, layer in layers.items() if name not in own)
     read = {layer.gate for layer in shared}

@@ -43,7 +43,8 @@ class Layer:
     gate: str | None = None
     columns: Axis | None = None
     bias: str | None = None
-    # The module's input is smaller than its weight, so the gate is cheaper there.
+    is_plain: bool = field(default=False, compare=False)  # Only its own stock module reads it, and once.
+    # It is plain, and the module's input is smaller than its weight, so the gate is cheaper there.
     gate_input: bool = field(default=False, compare=False)
 
     @property

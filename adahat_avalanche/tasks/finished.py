@@ -91,7 +91,7 @@ class PreparedTask:
 
     def narrowed(self) -> PreparedTask:
         """Without the arithmetic of its closed units, which is worth the set-up for several batches."""
-        narrow(self.replica, plan_narrowing(self.replica, self.nonzero))
+        narrow(self.replica, plan_narrowing(self.replica, self.nonzero, {}))
         return self
 
 

@@ -15,6 +15,7 @@ class BatchSample:
     def __init__(self, *batches: Call) -> None:
         self.batches = list(batches)
         self.steps, self._stride = 0, 1
+        self._sizes: list[tuple[int, int]] = []  # The examples and bytes of each batch that a step left.
 
     @property
     def wants_next(self) -> bool:
@@ -25,10 +26,11 @@ class BatchSample:
         self.steps += 1
         if batch is not None:
             self.batches = [*self.batches, batch] if self.steps > 1 else [batch]
-            examples = sum(kept.size for kept in self.batches)
-            size = sum(tensor.numel() * tensor.itemsize for kept in self.batches for tensor in kept.tensors)
+            self._sizes.append((batch.size, sum(t.numel() * t.itemsize for t in batch.tensors)))
+            examples, size = map(sum, zip(*self._sizes, strict=True))
             if len(self.batches) > 3 and (examples > _MOST_EXAMPLES or size > _MOST_BYTES):
-                self.batches, self._stride = self.batches[::2], 2 * self._stride
+                self.batches, self._sizes = self.batches[::2], self._sizes[::2]
+                self._stride *= 2
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return BatchSample, ()  # A copied or pickled model holds no training examples.

@@ -73,6 +73,7 @@ class TaskInTraining:
     fingerprint: str | None = None
     refreshed_at: int | None = None  # The step at which its statistics were last taken.
     narrowing: dict[str, Narrowing] | None = None
+    constant: frozenset[str] = frozenset()  # The shared tensors of which no number may change.
     committed: bool = False
 
     @property
@@ -101,9 +102,10 @@ class TaskInTraining:
         """The network as a training step runs it."""
         plan, state = self.plan, self.state
         factors = unit_factors(self.method, plan, state, gates)
-        tensors = {**self.method.weights(plan, self.shared, state, progress)}
+        constants = {name: self.shared[name].detach() for name in self.constant}
+        tensors = {**constants, **self.method.weights(plan, self.shared | constants, state, progress)}
         tensors |= self.network.head(self.width)
-        on_inputs, on_weights = self._gated_layers
+        on_inputs, on_weights = self._gated_layers()
         if factors is not None:
             by_gate = plan.by_gate(factors)
             tensors |= self.network.gated(self.shared | tensors, by_gate, on_weights)
@@ -146,12 +148,12 @@ class TaskInTraining:
         """Compute neither what the method cannot reach, nor gradients for the weights flagged `frozen`."""
         if self.narrowing is not None:  # An online stream asks again for each piece.
             return
-        self.narrowing = {}
+        self.narrowing, self.constant = {}, frozenset(name for name, flags in frozen.items() if flags.all())
         # Each task's shapes would be compiled anew.
         if not self._compiled and (reachable := self.method.reachable(self)) is not None:
             # A gate that multiplies a weight gets its own gradient from that weight's.
-            needed = {layer.weight for layer in self._gated_layers[1]}
-            learning = {name: ~flags | (name in needed) for name, flags in frozen.items()}
+            needed = {layer.weight for layer in self._gated_layers()[1]}
+            learning = {n: ~frozen[n] | (n in needed) for n in (frozen.keys() - self.constant) | needed}
             replica = self.network.replica({}, None)
             self.narrowing = plan_narrowing(replica, reachable.masks(self.plan), learning)
 
@@ -167,11 +169,16 @@ class TaskInTraining:
     def _compiled(self) -> CompiledCalls:
         return compiled_calls(self.network, self.width)
 
-    @cached_property
     def _gated_layers(self) -> tuple[list[Layer], list[Layer]]:
         """Those whose gate multiplies their input, and those whose gate multiplies their weight."""
-        gated = [layer for layer in self.plan.layers if layer.gate is not None]
-        return [g for g in gated if g.gate_input], [g for g in gated if not g.gate_input]
+        on_inputs: list[Layer] = []
+        on_weights: list[Layer] = []
+        for layer in self.plan.layers:
+            # On a constant weight, the gate alone would need that weight's gradient.
+            is_cheaper = layer.gate_input or (layer.is_plain and layer.weight in self.constant)
+            if layer.gate is not None:
+                (on_inputs if is_cheaper else on_weights).append(layer)
+        return on_inputs, on_weights
 
     def _outputs(
         self, task: FinishedTask, units: Tensor, shared: Tensors, rows: Tensor, batches: Iterable[Call]

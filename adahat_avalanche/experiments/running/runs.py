@@ -81,7 +81,8 @@ def execute(job: Job, out: Path | None, progress: Progress | None = None) -> Res
     job = job if writes else job.logged(())
     with shortages_explained(out), alone_in(out) if writes else nullcontext():
         result = stored_result(job, out) or _new_result(job)
-        note_sources(job, out)
+        if writes:
+            note_sources(job, out)
         job = job.diagnosed(result.diagnostics is not None)  # A run that began with them goes on with them.
         if not result.finished:
             return _complete(job, result, out, progress)
