@@ -375,11 +375,12 @@ def test_wholly_frozen_weights_get_no_gradient_and_the_rest_get_the_same(kind):
     for plugins in [], [on("before_training_epoch", unfreeze)]:
         torch.manual_seed(0)
         settings = {"pretrained": True, "train_mb_size": 48, "train_epochs": 1}
-        strategy = build(kind, mlp(), plugins=[*plugins, on("after_backward", gradients)], **settings)
-        strategy.train(benchmark_of().train_stream[0])
+        net = nn.Sequential(nn.Embedding(16, 4), nn.Flatten(), *mlp())
+        strategy = build(kind, net, plugins=[*plugins, on("after_backward", gradients)], **settings)
+        strategy.train(benchmark_of([(torch.randint(16, (48, 3)), torch.arange(48) % 3)]).train_stream)
     quick, reference = found
     skipped = {name for name in quick if quick[name] is None and reference[name] is not None}
-    assert skipped == {"net.0.weight", "net.0.bias", "net.2.weight", "net.2.bias"}
+    assert skipped == {"net.0.weight", "net.2.weight", "net.2.bias", "net.4.weight", "net.4.bias"}
     torch.testing.assert_close(quick, reference | dict.fromkeys(skipped))
 
 

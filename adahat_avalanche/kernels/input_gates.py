@@ -1,4 +1,4 @@
-"""Multiply a gate into a layer's input, where that is smaller than the layer's weight."""
+"""Multiply a gate into a layer's input, or a table's output, where that is cheaper than into its weight."""
 
 from functools import partial
 
@@ -12,8 +12,16 @@ from adahat_avalanche.structure.replica import Replica
 def gate_inputs(replica: Replica, layers: list[Layer], gates: dict[str, Tensor]) -> None:
     for layer in layers:
         # A hook, because PyTorch's fused transformer layer steps aside for one.
-        module, hook = replica.modules[layer.name], partial(_gated, layer, gates[layer.gate or ""])
-        vars(module)["_forward_pre_hooks"] = {**module._forward_pre_hooks, "gate": hook}
+        module, gate = replica.modules[layer.name], gates[layer.gate or ""]
+        if layer.is_table:
+            vars(module)["_forward_hooks"] = {"gate": partial(_gated_output, gate), **module._forward_hooks}
+        else:
+            hook = partial(_gated, layer, gate)
+            vars(module)["_forward_pre_hooks"] = {**module._forward_pre_hooks, "gate": hook}
+
+
+def _gated_output(gate: Tensor, module: nn.Module, args: tuple[Tensor], output: Tensor) -> Tensor:
+    return output * gate.to(output.dtype)
 
 
 def _gated(layer: Layer, gate: Tensor, module: nn.Module, args: tuple[Tensor]) -> Tensor:

@@ -14,6 +14,7 @@ from adahat_avalanche.protection.gradient_rates import CountRates, LayerRates
 from adahat_avalanche.protection.rules import AdaptiveRule, AdjustmentRule, LayerRule
 from adahat_avalanche.protection.weight_decay import WeightDecay
 from adahat_avalanche.structure.calls import map_tensors
+from adahat_avalanche.structure.claims import collapsed
 from adahat_avalanche.tasks.training import TaskInTraining
 
 Memory = dict[str, dict[str, Tensor]]
@@ -47,7 +48,8 @@ class GradientScalingPlugin(ProtectingPlugin, supports_distributed=True):
 
     def protect(self, run: TaskRun, decay: WeightDecay) -> bool:
         task, rule = run.task, self.rule
-        importances, number = task.usage.per_weight(task.plan), task.others + 1 + bool(run.model.pretrained)
+        importances = collapsed(task.usage.per_weight(task.plan))
+        number = task.others + 1 + bool(run.model.pretrained)
         rates_at: CountRates | LayerRates
         if isinstance(rule, LayerRule):
             rates_at = LayerRates(rule, importances, task.shared, number, self._notes_on(task))

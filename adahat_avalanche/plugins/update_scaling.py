@@ -6,6 +6,7 @@ from adahat_avalanche.plugins.pace import peak_rate
 from adahat_avalanche.plugins.protecting import ProtectingPlugin
 from adahat_avalanche.plugins.task_run import TaskRun
 from adahat_avalanche.protection.weight_decay import WeightDecay
+from adahat_avalanche.structure.claims import collapsed
 
 
 class UpdateScalingPlugin(ProtectingPlugin, supports_distributed=True):
@@ -14,16 +15,20 @@ class UpdateScalingPlugin(ProtectingPlugin, supports_distributed=True):
     def protect(self, run: TaskRun, decay: WeightDecay) -> bool:
         task = run.task
         peak_rates = {p: peak_rate(group) for group in run.optimizer.param_groups for p in group["params"]}
-        claimed = task.usage.masks(task.plan)
+        claimed = collapsed(task.usage.masks(task.plan))
         factors = {task.shared[name]: (~flags).float() for name, flags in claimed.items()}
-        factors |= task.method.step_factors(task, peak_rates)
+        factors |= collapsed(task.method.step_factors(task, peak_rates))
         self._rates = {name: factors[weight].clamp(max=1) for name, weight in task.shared.items()}
         factors = {
             weight: factor.to(weight.dtype)
             for weight, factor in factors.items()
             if weight in peak_rates and weight.requires_grad and (factor != 1).any()
         }
-        before = {weight: weight.detach().clone() for weight in factors}
+        snapshot = run.model.store.version.transaction.snapshot
+        still = {
+            w: snapshot[n] for n, w in task.shared.items() if claimed[n].all() and not self._rates[n].any()
+        }
+        before = {weight: still[weight] if weight in still else weight.detach().clone() for weight in factors}
         # Where every factor is 0 or 1, this first copy serves for all steps.
         scaled = [weight for weight, factor in factors.items() if (factor * (factor - 1)).any()]
 

@@ -57,3 +57,9 @@ class Claims:
     def masks(self, plan: Plan) -> dict[str, Tensor]:
         """`per_weight` as flags."""
         return {name: counts.bool() for name, counts in self.per_weight(plan).items()}
+
+
+def collapsed[Key](tensors: Mapping[Key, Tensor]) -> dict[Key, Tensor]:
+    """With one number for each tensor whose entries are all equal, as a pretrained layer's counts are."""
+    firsts = {key: tensor[(slice(1),) * tensor.ndim].clone() for key, tensor in tensors.items()}
+    return {key: first if (tensors[key] == first).all() else tensors[key] for key, first in firsts.items()}

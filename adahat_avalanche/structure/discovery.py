@@ -22,12 +22,17 @@ _LEAST_VOCABULARY = 17  # A smaller table may have as many rows as a classifier 
 @torch.no_grad()
 def discover(trial: Trial, chosen_head: str | None, changing_buffers: list[str]) -> Plan:
     net = trial.net
-    input_sizes: dict[str, int] = {}  # Of a usual batch, by the weight that reads it.
+    input_sizes: dict[
+        str, int
+    ] = {}  # Of a usual batch, by the weight that reads it. A table has its output's.
     called: list[str] = []
 
     def note_input(name: str, args: Any) -> None:
-        if type(net.get_submodule(name)).forward in _PLAIN_FORWARDS and args:
-            input_sizes[f"{name}.weight"] = args[0].numel() * _USUAL_BATCH // trial.example.size
+        module: Any = net.get_submodule(name)
+        is_table = type(module).forward is nn.Embedding.forward and module.max_norm is None
+        if args and (is_table or type(module).forward in _PLAIN_FORWARDS):
+            size = args[0].numel() * (module.embedding_dim if is_table else 1)
+            input_sizes[f"{name}.weight"] = size * _USUAL_BATCH // trial.example.size
 
     with trial.watching(note_input, lambda name, output: called.append(name)):
         tracer, output = _trace(trial, training=False)

@@ -129,6 +129,8 @@ class TaskInTraining:
 
     def live_rows(self, units: Tensor) -> Tensor:
         """Flags of shape (sum(plan.row_counts),) on the rows that reach the output through these units."""
+        if units.all() and self.pretrained.rows.all():  # No row could be freed, and the search needs memory.
+            return units.new_ones(sum(self.plan.row_counts))
         with preserved_randomness():
             weights, batches = self.network.shared(), self.sample.few(self.network.device)
             return live_rows(self.plan, weights, batches, partial(self._outputs, self.as_finished(), units))

@@ -12,7 +12,7 @@ from avalanche.training import Naive
 from torch import Tensor, nn
 from torch.profiler import ProfilerActivity, profile
 
-from adahat_avalanche import HAT, RationedHAT, SparseHAT
+from adahat_avalanche import HAT, RationedHAT
 from adahat_avalanche.experiments.backbones import Classifier, PooledText
 from timing.networks import Stopwatch, build
 from timing.turns import show
@@ -27,8 +27,10 @@ def _vit() -> nn.Module:
 
 
 def _minilm() -> nn.Module:
-    from transformers import AutoModel
+    from transformers import AutoModel, logging
 
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
     encoder = AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2", add_pooling_layer=False)
     (net := Classifier(PooledText(encoder), 384)).head = nn.Linear(384, 5)
     return net.train()
@@ -52,10 +54,10 @@ def _peak_bytes(strategy: Any, experience: Any) -> int:
     return before + max(accumulate(event.nbytes() for event in sorted(events, key=lambda e: e.start_ns())))
 
 
-def steps_and_memory(names: Any = NETWORKS, kinds: Any = (HAT, RationedHAT, SparseHAT)) -> None:
+def steps_and_memory() -> None:
     """The median step, without each task's first, and the peak of one more task."""
-    for name in names:
-        network, inputs = NETWORKS[name]
+    kinds = HAT, RationedHAT
+    for name, (network, inputs) in NETWORKS.items():
         data = [(inputs(_STEPS * _BATCH_SIZE), torch.arange(_STEPS * _BATCH_SIZE) % 5)] * (_TASKS + 1)
         *timed, last = tensors_benchmark(data, data, task_labels=range(len(data))).train_stream
         watches = {kind: Stopwatch() for kind in (Naive, *kinds)}
