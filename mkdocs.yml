@@ -61,6 +61,7 @@ nav:
       - docs/own-images.md
       - docs/comparing.md
       - docs/checkpoints.md
+      - docs/devices.md
       - docs/export.md
       - docs/forgetting.md
       - docs/own-method.md
