@@ -14,7 +14,7 @@ from adahat_avalanche.experiments.benchmarks import with_fewer_examples
 from adahat_avalanche.experiments.networks import paper_mlp
 from timing.turns import seconds, show, totals
 
-_PIECE, _PER_CLASS = 10, 200
+_PIECE, _PER_CLASS = 10, 150
 
 
 def run(kind: Callable[..., Any], benchmark: Any, at_once: bool) -> Iterator[float]:
@@ -27,7 +27,7 @@ def run(kind: Callable[..., Any], benchmark: Any, at_once: bool) -> Iterator[flo
 
 
 def pieces_of_ten() -> None:
-    benchmark = with_fewer_examples(PermutedMNIST(3, return_task_id=True, seed=0), _PER_CLASS)
+    benchmark = with_fewer_examples(PermutedMNIST(2, return_task_id=True, seed=0), _PER_CLASS)
     kinds = AdaHAT, RationedHAT, SparseHAT
     for way, at_once in {"one call for a task's pieces": True, "a call for each piece": False}.items():
         naive, *ours = totals(*(run(kind, benchmark, at_once) for kind in (Naive, *kinds)))
