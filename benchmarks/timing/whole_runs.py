@@ -99,6 +99,13 @@ def permuted_mnist() -> None:
     _show_accuracies(accuracies)
 
 
+def first_two_tasks() -> None:
+    benchmark = PermutedMNIST(2, return_task_id=True, seed=0)
+    naive, adahat, bare = totals(run(Naive, benchmark, []), run(AdaHAT, benchmark, []), bare_loop(benchmark))
+    show("`AdaHAT`", adahat, "`Naive`", naive, faster=True)
+    show("The bare loop", bare, "`Naive`", naive, faster=True)
+
+
 def baselines() -> None:
     benchmark, accuracies = PermutedMNIST(5, return_task_id=True, seed=0), []
     for kind in (partial(EWC, ewc_lambda=100), partial(LwF, alpha=1, temperature=2)):
