@@ -64,6 +64,7 @@ def check_every_strategy_ends_alike_and_keeps_its_guarantee():
         first = bits(logits(strategy, 0))
         strategy.train(STREAM[1])
         assert_alike(strategy.model.state_dict())
+        assert all(plugin.supports_distributed for plugin in strategy.plugins if plugin not in plugins)
         assert kind not in (*NEVER_FORGET, Naive) or bits(logits(strategy, 0)) == first, kind
 
 

@@ -16,11 +16,10 @@ def share_out(loader: Any, seed: int) -> None:
     if isinstance(loader, MultiDatasetDataLoader) and loader.distributed_sampling:
         loader._create_samplers = partial(_seeded_samplers, type(loader), seed)
     elif isinstance(loader, DataLoader) and type(batches := loader.batch_sampler) is BatchSampler:
-        order = loader.sampler
-        if type(order) in (RandomSampler, SequentialSampler) and len(order) == len(loader.dataset):
-            batches.sampler = DistributedSampler(
-                loader.dataset, shuffle=type(order) is RandomSampler, seed=seed
-            )
+        order: Any = loader.sampler
+        dataset: Any = loader.dataset
+        if type(order) in (RandomSampler, SequentialSampler) and len(order) == len(dataset):
+            batches.sampler = DistributedSampler(dataset, shuffle=type(order) is RandomSampler, seed=seed)
 
 
 def load_whole(loader: Any) -> None:

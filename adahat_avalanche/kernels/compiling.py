@@ -28,7 +28,8 @@ def compiled_calls(network: SharedNetwork, head_width: int) -> CompiledCalls:
             compiler = inspect.getclosurevars(module._compiled_call_impl).nonlocals.get("self")
             if compiler is not None:  # There is none where compiling is switched off.
                 has_head = is_within(network.plan.head_name or "", [name])
-                calls[name] = compiler(_caller_of(type(module), head_width if has_head else None))
+                kind: type = type(module)
+                calls[name] = compiler(_caller_of(kind, head_width if has_head else None))
     return calls
 
 

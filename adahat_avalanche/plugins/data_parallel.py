@@ -3,13 +3,13 @@
 from typing import Any
 
 import torch
-from avalanche.core import SupervisedPlugin
 from avalanche.distributed import DistributedHelper
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from adahat_avalanche import processes
 from adahat_avalanche.data.sharding import load_whole, share_out
+from adahat_avalanche.plugins.distributable import DistributablePlugin
 from adahat_avalanche.randomness import random_state, reseed, set_random_state
 
 
@@ -23,7 +23,7 @@ def join_data_parallel(strategy: Any) -> None:
         ]  # A new list: Avalanche may be walking the old one.
 
 
-class DataParallelPlugin(SupervisedPlugin, supports_distributed=True):
+class DataParallelPlugin(DistributablePlugin):
     """Averages the gradients over the processes, and keeps their weights, losses and decisions alike."""
 
     def __init__(self) -> None:

@@ -7,18 +7,18 @@ from typing import Any
 
 from avalanche.benchmarks.scenarios.online import OnlineCLExperience
 from avalanche.benchmarks.utils.data_loader import ReplayDataLoader
-from avalanche.core import SupervisedPlugin
 from avalanche.training.plugins import EWCPlugin
 from avalanche.training.templates import SupervisedTemplate
 from avalanche.training.templates.base_sgd import BaseSGDTemplate
 
 from adahat_avalanche.data import NOTHING_KEPT, Caps, FastLoader, accelerate, fetched_in_batches
+from adahat_avalanche.plugins.distributable import DistributablePlugin
 from adahat_avalanche.validation import number
 
 _SMALL_PIECE = 32  # Taking an online stream's piece apart costs as much as fetching this many examples.
 
 
-class FastDataPlugin(SupervisedPlugin, supports_distributed=True):
+class FastDataPlugin(DistributablePlugin):
     """Serves whole batches, with the stock loader's values and order, and does deterministic work once.
 
     Data that it does not recognise is left alone. So is a loader that the strategy or another plugin makes,

@@ -22,7 +22,7 @@ Memory = dict[str, dict[str, Tensor]]
 _STILL_AT_ZERO = SGD, Adam, AdamW
 
 
-class GradientScalingPlugin(ProtectingPlugin, supports_distributed=True):
+class GradientScalingPlugin(ProtectingPlugin):
     """Eq. 3 and 8: multiplies each shared weight's gradient, and its decay, by the rule's rate.
 
     Under HAT's rule a weight in use does not move, whatever the optimizer.

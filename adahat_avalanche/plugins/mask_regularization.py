@@ -2,13 +2,12 @@
 
 from typing import Any
 
-from avalanche.core import SupervisedPlugin
-
+from adahat_avalanche.plugins.distributable import DistributablePlugin
 from adahat_avalanche.plugins.task_gates import join_task_gates
 from adahat_avalanche.validation import number
 
 
-class MaskRegularizationPlugin(SupervisedPlugin, supports_distributed=True):
+class MaskRegularizationPlugin(DistributablePlugin):
     """Eq. 5: adds `sparsity` times the method's penalty to the loss.
 
     Under HAT that is R (Eq. 6), so that a task leaves free units to later ones.

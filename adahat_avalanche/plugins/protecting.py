@@ -4,14 +4,14 @@ from abc import abstractmethod
 from typing import Any
 
 import torch
-from avalanche.core import SupervisedPlugin
 from torch import Tensor
 
+from adahat_avalanche.plugins.distributable import DistributablePlugin
 from adahat_avalanche.plugins.task_run import TaskRun
 from adahat_avalanche.protection.weight_decay import WeightDecay
 
 
-class ProtectingPlugin(SupervisedPlugin, supports_distributed=True):
+class ProtectingPlugin(DistributablePlugin):
     """Makes a task learn around the claimed weights, and tells the transaction whether they may move."""
 
     def __init__(self) -> None:

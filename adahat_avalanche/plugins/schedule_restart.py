@@ -3,11 +3,12 @@
 import copy
 from typing import Any
 
-from avalanche.core import SupervisedPlugin
 from avalanche.training.plugins import LRSchedulerPlugin
 
+from adahat_avalanche.plugins.distributable import DistributablePlugin
 
-class ScheduleRestart(SupervisedPlugin, supports_distributed=True):
+
+class ScheduleRestart(DistributablePlugin):
     """Completes the reset of an `LRSchedulerPlugin`, which must come earlier in the list.
 
     That plugin restarts from the peak rate, from which a warm-up then climbs further with every task.

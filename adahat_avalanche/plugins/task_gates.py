@@ -6,7 +6,7 @@ from adahat_avalanche.methods import HardAttention
 from adahat_avalanche.plugins.tasks import TaskPlugin
 
 
-class TaskGatesPlugin(TaskPlugin, supports_distributed=True):
+class TaskGatesPlugin(TaskPlugin):
     """Learns each task's gates (Eq. 1) with HAT's annealing and gradient compensation, and stores them.
 
     It wraps `strategy.model` in a `GatedModel` if it is not one. The paper's other plugins add it to a

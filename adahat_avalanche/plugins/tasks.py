@@ -6,12 +6,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from avalanche.core import SupervisedPlugin
-
 from adahat_avalanche import processes
 from adahat_avalanche.model import GatedModel, unwrapped
 from adahat_avalanche.plugins import batches, fine_tuning, profiling, stages, streams
 from adahat_avalanche.plugins.data_parallel import join_data_parallel
+from adahat_avalanche.plugins.distributable import DistributablePlugin
 from adahat_avalanche.plugins.masked_logits import require_masks_unread
 from adahat_avalanche.plugins.pace import trained_by
 from adahat_avalanche.plugins.protecting import ProtectingPlugin
@@ -26,7 +25,7 @@ from adahat_avalanche.tasks.sample import BatchSample
 from adahat_avalanche.tasks.training import TaskInTraining
 
 
-class TaskPlugin(SupervisedPlugin, supports_distributed=True):
+class TaskPlugin(DistributablePlugin):
     """Trains each task with `method`. It wraps `strategy.model` in a `GatedModel` if it is not one."""
 
     def __init__(self, method: Method, infer_tasks: bool | None = None) -> None:

@@ -9,7 +9,7 @@ from adahat_avalanche.protection.weight_decay import WeightDecay
 from adahat_avalanche.structure.claims import collapsed
 
 
-class UpdateScalingPlugin(ProtectingPlugin, supports_distributed=True):
+class UpdateScalingPlugin(ProtectingPlugin):
     """Multiplies each update by the method's `step_factors`, and by default a claimed weight's by 0."""
 
     def protect(self, run: TaskRun, decay: WeightDecay) -> bool:

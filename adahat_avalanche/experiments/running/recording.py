@@ -5,7 +5,6 @@ from math import ceil
 from typing import Any
 
 import torch
-from avalanche.core import SupervisedPlugin
 from torch import Tensor, nn
 
 from adahat_avalanche.diagnostics.learning_speed import LearningSpeedPlugin
@@ -14,13 +13,14 @@ from adahat_avalanche.diagnostics.plugin import DiagnosticPlugin
 from adahat_avalanche.diagnostics.stability_gap import StabilityGapPlugin
 from adahat_avalanche.experiments.results import Result
 from adahat_avalanche.model import GatedModel
+from adahat_avalanche.plugins.distributable import DistributablePlugin
 from adahat_avalanche.structure.calls import tensors_in
 
 _CAPACITIES_PER_TASK = 8  # Each costs a pass over the weights.
 _GRID_SIDE = 24
 
 
-class GateRecorder(SupervisedPlugin, supports_distributed=True):
+class GateRecorder(DistributablePlugin):
     """Fills in a result's `capacity`, `rates` and `masks`."""
 
     def __init__(self, result: Result) -> None:
@@ -43,7 +43,7 @@ class GateRecorder(SupervisedPlugin, supports_distributed=True):
         )
 
 
-class EpochRecorder(SupervisedPlugin, supports_distributed=True):
+class EpochRecorder(DistributablePlugin):
     """Fills in a result's `epochs`, and calls `notify` after each."""
 
     def __init__(self, result: Result, notify: Callable[[], None]) -> None:

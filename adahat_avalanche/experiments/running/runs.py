@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from avalanche.benchmarks import CLScenario
-from avalanche.core import SupervisedPlugin
 from avalanche.distributed import DistributedHelper
 
 from adahat_avalanche.diagnostics.records import Diagnostics
@@ -38,6 +37,7 @@ from adahat_avalanche.experiments.running.stored import alone_in, checkpoint_of,
 from adahat_avalanche.experiments.running.training import Learner, StrategyBuilder, cpu_threads, repeatable
 from adahat_avalanche.experiments.settings import DEFAULTS, SETUP, Settings, describe
 from adahat_avalanche.gated_strategy import GatedStrategy
+from adahat_avalanche.plugins.distributable import DistributablePlugin
 from adahat_avalanche.processes import first_process_first
 
 # Called after each step with the task, the steps made in it, and the steps planned for it.
@@ -195,7 +195,7 @@ def _load(strategy: Any, path: Path, finished: list[Any]) -> None:
         raise ValueError(f"{error} Or delete it, and the run starts from its first task.") from error
 
 
-class _Signature(SupervisedPlugin, supports_distributed=True):
+class _Signature(DistributablePlugin):
     """Puts a run's settings in its checkpoints, so that another run's is not taken for its own."""
 
     def __init__(self, settings: Settings) -> None:
@@ -213,7 +213,7 @@ class _Signature(SupervisedPlugin, supports_distributed=True):
             )
 
 
-class _Reporter(SupervisedPlugin, supports_distributed=True):
+class _Reporter(DistributablePlugin):
     def __init__(self, progress: Progress) -> None:
         super().__init__()
         self.progress = progress

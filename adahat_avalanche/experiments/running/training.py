@@ -7,7 +7,6 @@ from statistics import fmean
 from typing import Any
 
 import torch
-from avalanche.core import SupervisedPlugin
 from avalanche.distributed import DistributedHelper
 from avalanche.training.templates import SupervisedTemplate
 from torch import nn
@@ -18,6 +17,7 @@ from adahat_avalanche.experiments.settings import Settings
 from adahat_avalanche.gated_strategy import GatedStrategy
 from adahat_avalanche.kernels.centre_tap import use_centre_taps
 from adahat_avalanche.plugins.data_parallel import join_data_parallel
+from adahat_avalanche.plugins.distributable import DistributablePlugin
 from adahat_avalanche.plugins.fast_data import FastDataPlugin
 from adahat_avalanche.randomness import preserved_randomness, reseed
 
@@ -131,7 +131,7 @@ def _require_divisible_steps(strategy: SupervisedTemplate, settings: Settings) -
         raise ValueError(f"{settings['method']} has a training loop of its own. Run it without torchrun.")
 
 
-class _Protocol(SupervisedPlugin, supports_distributed=True):
+class _Protocol(DistributablePlugin):
     def __init__(self, seed: int, clip_norm: float) -> None:
         super().__init__()
         self.seed = seed
