@@ -25,5 +25,5 @@ def _table(page: Path, name: str) -> str:
     header, *rows = getattr(module, name)()
     lines = ["| " + " | ".join(cells) + " |" for cells in [header, ["---"] * len(header), *rows]]
     if versions_read:
-        lines += ["", f"<sub>Trained by version {', '.join(sorted(versions_read))}.</sub>"]
+        lines += ["", f"<sub>Our runs are from version {', '.join(sorted(versions_read))}.</sub>"]
     return "\n".join([f"<!-- table: {name} -->", "", *lines, "", "<!-- end -->"])
