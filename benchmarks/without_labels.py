@@ -24,7 +24,7 @@ from adahat_avalanche.experiments.running.jobs import Job, find_method
 from adahat_avalanche.experiments.running.training import Learner, repeatable
 from adahat_avalanche.experiments.settings import describe
 
-OURS = ["rationed-hat", "hat", "adahat"]
+OURS = {"rationed-hat": {"taper": False}, "hat": {}, "adahat": {}}
 GRIDS = {
     "ewc": ("ewc_lambda", [1e2, 1e4, 1e6, 1e8]),
     "lwf": ("lwf_lambda", [1, 30, 1000]),
@@ -36,7 +36,6 @@ CIFAR_GRIDS = {
     "replay": {},
     "ewc": {"ewc_lambda": [1e2, 1e5]},
     "lwf": {"lwf_lambda": [1, 30]},
-    "finetuning": {},
 }
 SMALL = {"channels": 16, "tasks": 4, "epochs": 5}
 FULL = {"channels": 64, "tasks": 20, "epochs": 20}
@@ -108,7 +107,7 @@ def row(name: str, scores: list[list[float]]) -> None:
 
 def permuted() -> None:
     for method in OURS:
-        row(method, [Trained(PERMUTED_MNIST, method, scenario="domain", tasks=10).scores()])
+        row(method, [Trained(PERMUTED_MNIST, method, scenario="domain", tasks=10, **OURS[method]).scores()])
 
 
 def split_mnist() -> None:
@@ -116,7 +115,7 @@ def split_mnist() -> None:
         return Trained(SPLIT_MNIST, method, scenario="class", **settings).scores()
 
     for method in OURS:
-        row(method, [scores(method, seed=seed) for seed in range(3)])
+        row(method, [scores(method, seed=seed, **OURS[method]) for seed in range(3)])
     for method, (name, values) in GRIDS.items():
         held_out = {value: scores(method, validation=0.1, **{name: value})[0] for value in values}
         best = max(held_out, key=held_out.__getitem__)
@@ -135,12 +134,12 @@ def split_cifar100(arguments: Namespace) -> None:
     own = {"rationed-hat": {"expected_tasks": sizes["tasks"]}, "replay": {"mem_size": 100 * sizes["tasks"]}}
     held_out = {"validation": 0.1, "tasks": 2}
     contests = [
-        Contest(partial(cifar, method=method, **sizes, **own.get(method, {})), grid, held_out)
-        for method, grid in CIFAR_GRIDS.items()
+        Contest(partial(cifar, method=method, **sizes, **own.get(method, {})), CIFAR_GRIDS[method], held_out)
+        for method in arguments.methods
     ]
     print_row("Method", "Chosen", "Accuracy", "Task inferred rightly", "Given the task", "Just learned")
     results = Trials("without-labels", arguments).decide(contests)
-    for method, (chosen, scores) in zip(CIFAR_GRIDS, results, strict=True):
+    for method, (chosen, scores) in zip(arguments.methods, results, strict=True):
         columns = (percent(scores.get(name, [])) for name in ("without", "found", "with", "just learned"))
         print_row(method, " ".join(describe(chosen)), *columns)
 
@@ -173,6 +172,7 @@ if __name__ == "__main__":
     parser = parser_of(__doc__)
     parser.add_argument("studies", nargs="+", choices=STUDIES)
     parser.add_argument("--full", action="store_true", help="the reproduction's network, tasks and epochs")
+    parser.add_argument("--methods", nargs="+", choices=CIFAR_GRIDS, default=list(CIFAR_GRIDS))
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     for study in arguments.studies:
