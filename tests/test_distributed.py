@@ -104,6 +104,13 @@ def check_epochs_are_shared_out_anew_and_evaluation_is_whole():
             assert {*first, *second} == set(tested)
 
 
+def check_sharing_out_leaves_no_batch_of_one():
+    sizes, (experience,) = [], benchmark_of([blobs(0, size=18)]).train_stream
+    note = on("after_forward", lambda s: sizes.append(len(s.mb_y)))
+    build(net=normed_mlp(), train_mb_size=8, train_epochs=1, plugins=[note]).train(experience)
+    assert sizes == [8, 2]
+
+
 def check_a_nan_in_one_process_rolls_both_back():
     def spoil(strategy):
         strategy.loss = strategy.loss * (torch.nan if DistributedHelper.rank else 1)

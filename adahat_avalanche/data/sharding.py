@@ -20,6 +20,7 @@ def share_out(loader: Any, seed: int) -> None:
         dataset: Any = loader.dataset
         if type(order) in (RandomSampler, SequentialSampler) and len(order) == len(dataset):
             batches.sampler = DistributedSampler(dataset, shuffle=type(order) is RandomSampler, seed=seed)
+            _avoid_lone_example(batches)
 
 
 def load_whole(loader: Any) -> None:
@@ -43,4 +44,13 @@ def _seeded_samplers(kind: Any, seed: int, *args: Any) -> list[Any]:
     samplers = kind._create_samplers(*args)
     for batches in samplers:
         batches.sampler.seed = seed
+        _avoid_lone_example(batches)
     return samplers
+
+
+def _avoid_lone_example(batches: Any) -> None:
+    """Batch normalisation refuses a last batch of one, so the sampler repeats one more example."""
+    share = batches.sampler
+    if share.num_samples % batches.batch_size == 1 and not batches.drop_last:
+        share.num_samples += 1
+        share.total_size += share.num_replicas
