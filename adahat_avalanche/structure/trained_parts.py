@@ -1,7 +1,7 @@
 """Tell from a network's weights which of its parts have been trained.
 
 An initialisation draws each weight's sign independently, and training correlates them. Not every trained
-layer shows that, so one that does not is judged by its bias and by the layers around it.
+layer shows that, so one that does not is judged by the layers around it.
 """
 
 import math
@@ -19,7 +19,6 @@ _MOST_SAMPLED = 256  # Rows and columns of a weight.
 _EVIDENT = 12  # Standard deviations. Chance gives that to one layer in 50,000 at most.
 _LEAST_EVIDENT_SHARE = 0.25  # Of a block's layers, for the others to count as trained too.
 _MANY_BATCHES = 100
-_SMALL_LAYER = 128 * 128  # Up to this size, training may leave no trace in a layer's signs.
 _STEM = 2  # The first layers are often too small to show anything.
 
 
@@ -29,8 +28,6 @@ def trained_parts(net: nn.Module, plan: Plan) -> list[str]:
     weights = {layer.weight: net.get_parameter(layer.weight) for layer in plan.layers}
     evident = {name for name, weight in weights.items() if _sign_correlation(weight) > _EVIDENT}
     evident |= {name for name in _before_trained_norms(net, weights) if not _is_as_built(weights[name])}
-    if not _is_one_draw(net, plan):
-        evident |= {layer.weight for layer in plan.layers if _is_small_and_has_moved(net, layer)}
     if not evident:
         return []
     for before, layer in pairwise(plan.layers):
@@ -102,30 +99,6 @@ def _has_outgrown_defaults(net: nn.Module, layer: Layer) -> bool:
     weight, bias = net.get_parameter(layer.weight), net.get_parameter(layer.bias)
     bound = 1.01 / math.sqrt(weight[0].numel())
     return bool(weight.abs().max() > bound and bias.abs().max() > bound and bias.min() < 0 < bias.max())
-
-
-def _is_small_and_has_moved(net: nn.Module, layer: Layer) -> bool:
-    """Whether its weight is not PyTorch's default, and its bias is no usual initialisation's."""
-    if layer.size > _SMALL_LAYER or layer.bias != f"{layer.name}.bias":
-        return False
-    weight, bias = net.get_parameter(layer.weight), net.get_parameter(layer.bias)
-    bound = 1 / math.sqrt(weight[0].numel())
-    reach = float(bias.abs().max()) / bound
-    # A bias that began at 0 may be too narrow for the default, yet is wider than a little initial noise.
-    is_unusual = reach > 1.01 or (reach > 0.4 and reach ** len(bias) < 1e-4)
-    is_standard_normal = bias.square().mean() > 0.4
-    has_moved = is_unusual and not is_standard_normal and bias.min() < 0 < bias.max()
-    return bool(has_moved and weight.abs().max() > 1.01 * bound)
-
-
-def _is_one_draw(net: nn.Module, plan: Plan) -> bool:
-    """Whether weights and biases are all of one size, as when one distribution initialises them all."""
-    head = net.get_submodule(plan.head.name).parameters() if plan.head else []
-    tensors = [t.float() for t in (*map(net.get_parameter, plan.shared), *head) if t.any()]
-    if (count := sum(t.numel() for t in tensors)) < _MOST_SAMPLED:  # Too few would be so by chance.
-        return False
-    variance = sum(float(t.square().sum()) for t in tensors) / count
-    return all(abs(float(t.square().mean()) / variance - 1) < 5 * math.sqrt(2 / t.numel()) for t in tensors)
 
 
 def _has_running_mean(module: nn.Module) -> bool:

@@ -143,36 +143,11 @@ def test_a_narrow_layer_after_a_trained_one_is_known_by_its_bias():
     assert GatedModel(net, IMAGES[:4]).pretrained == [""]
 
 
-def small_network(width):
-    return nn.Sequential(nn.Linear(64, width), nn.ReLU(), nn.Linear(width, 10))
-
-
-@pytest.mark.parametrize("width", [16, 32])
-@pytest.mark.parametrize("kind", [RationedHAT, SparseHAT])
-def test_a_small_network_whose_signs_show_no_training_keeps_its_weights(width, kind):
+@pytest.mark.parametrize("deviation", [0.02, 0.1])
+def test_a_small_network_with_random_biases_is_new(deviation):
     torch.manual_seed(0)
-    net = initialised(small_network(width), nn.init.kaiming_normal_)
-    nn.init.zeros_(net[0].bias)
-    weight = fitted(net)[0].weight.detach().clone()
-    strategy = build(kind, net, train_epochs=1)
-    strategy.train(benchmark_of([(IMAGES[:32], DIGITS[:32])]).train_stream)
-    assert strategy.model.pretrained == [""]
-    assert torch.equal(net[0].weight, weight)
-
-
-@pytest.mark.parametrize(
-    ("of_weights", "of_biases"),
-    [
-        (lambda t: t.uniform_(-0.2, 0.2),) * 2,
-        (lambda t: t.normal_(0, 0.1),) * 2,
-        (nn.init.kaiming_normal_, lambda t: t),
-        (nn.init.xavier_normal_, nn.init.normal_),
-        (nn.init.xavier_normal_, lambda t: t.normal_(0, 0.01)),
-        (nn.init.xavier_normal_, lambda t: t.fill_(0.5)),
-    ],
-)
-def test_a_small_network_with_initialised_biases_is_new(of_weights, of_biases):
-    torch.manual_seed(0)
-    for parameter in (net := small_network(32)).parameters():
-        (of_weights if parameter.ndim > 1 else of_biases)(parameter.data)
+    net = nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 10))
+    for layer in net[::2]:
+        nn.init.kaiming_normal_(layer.weight)
+        nn.init.normal_(layer.bias, std=deviation)
     assert GatedModel(net, IMAGES[:4]).pretrained == []
