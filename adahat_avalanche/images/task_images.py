@@ -78,7 +78,10 @@ def gather(
         continuing.require_enough_images(earlier, sizes)
         if not trained and any(held_out[name] for name in earlier.classes):
             warn("An older version learned this task. Images that it trained on may be among those scored.")
-    bits = common_depth(its.bits for its in facts.values()) or before.bits
+        if can_extend:  # It is learned anew, so its statistics will know only these pictures.
+            trained = set()
+    depth = common_depth(its.bits for its in facts.values())
+    bits = (before.bits or depth) if short else (depth or before.bits)  # Stored statistics fix the depth.
     _warn_of_black(facts, bits, warn)
     task = Task(
         label,

@@ -61,11 +61,10 @@ class GradientScalingPlugin(ProtectingPlugin):
                 "Set weight_decay=0, or use an optimizer from torch.optim."
             )
 
-        no_penalty = task.network.new_zeros().float()
-
         def scale_gradients() -> None:
             penalty = None if run.step is None else run.step.penalty
-            self._rates = rates_at(no_penalty if penalty is None else penalty.detach().float())
+            sparsity = task.network.new_zeros() if penalty is None else penalty.detach()
+            self._rates = rates_at(sparsity.float())
             rates = {task.shared[name]: rate for name, rate in self._rates.items()}
             decay.take_over(rates)
             if scaled := {weight.grad: rate for weight, rate in rates.items() if weight.grad is not None}:

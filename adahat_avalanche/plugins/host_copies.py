@@ -24,18 +24,22 @@ class HostCopies(TorchFunctionMode):
     @contextmanager
     def watching(self, strategy: Any) -> Iterator[None]:
         """Avalanche has no callback between loading a batch and moving it."""
+        unpack = partial(self._unpack, strategy._unpack_minibatch)
+        own = vars(strategy).get("_unpack_minibatch")  # A script may have set one on the instance.
         try:
             if strategy.device.type != "cpu":
-                strategy._unpack_minibatch = partial(self._unpack, strategy)
+                strategy._unpack_minibatch = unpack
             yield
         finally:
             vars(strategy).pop("_unpack_minibatch", None)
+            if own is not None:
+                strategy._unpack_minibatch = own
             self._sources = {}
 
-    def _unpack(self, strategy: Any) -> None:
+    def _unpack(self, unpack: Callable[[], None]) -> None:
         self._sources = {}
         with self:
-            type(strategy)._unpack_minibatch(strategy)
+            unpack()
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None

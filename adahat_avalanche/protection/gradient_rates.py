@@ -61,7 +61,7 @@ class LayerRates:
             if weight.grad is not None:
                 importance, memory = self._importances[name], self._memory.setdefault(name, {})
                 step = LayerStep(
-                    name, weight.detach(), weight.grad, importance, sparsity, self._number, memory
+                    name, weight.detach(), weight.grad, importance, sparsity.clone(), self._number, memory
                 )
                 rates[name] = self._rule.rate(step)
                 if name not in self._checked:

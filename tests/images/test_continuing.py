@@ -3,7 +3,11 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image
+
+from adahat_avalanche.images.task_images import gather
 
 FORMAT_1 = Path(__file__).parents[1] / "released/0.3-images"  # Its task cold had 5 blue and 5 cyan images.
 
@@ -64,3 +68,23 @@ def test_a_task_of_format_1_is_guarded_whatever_the_folders_total(refusal, adaha
     result = adahat("learn", model, images, "--task=cold", "--continue", "--steps=2")
     assert result.status == 0
     assert "may be among those scored" in result.err
+
+
+def gathered(folder, earlier=None):
+    return gather(folder, 0, 0, earlier, lambda _: None, lambda *_: lambda: None, can_extend=bool(earlier))
+
+
+def test_adding_dark_pictures_keeps_the_depth_that_the_statistics_were_read_at(tmp_path):
+    for folder, brightest in {"first/a": 60000, "first/b": 50000, "more/c": 4000}.items():
+        (tmp_path / folder).mkdir(parents=True)
+        pixels = np.linspace(0, brightest, 400).astype(np.uint16).reshape(20, 20)
+        Image.fromarray(pixels).save(tmp_path / folder / "0.png")
+    added = gathered(tmp_path / "more", gathered(tmp_path / "first").task)
+    assert added.are_additions
+    assert added.task.bits == 16
+
+
+def test_a_task_that_is_learned_anew_knows_only_its_new_pictures(tmp_path, paint):
+    first = gathered(paint(tmp_path / "first", "red", "blue")).task
+    anew = gathered(paint(tmp_path / "other", "red", "blue", side=24), first).task
+    assert len(anew.fingerprints) == anew.trained_on == 10

@@ -147,3 +147,16 @@ def test_an_adahat_step_takes_its_rates_from_equation_9():
     applied = torch.cat([rate.flatten() for rate in strategy.scaling.rates().values()])
     assert len(returned) >= 6
     assert applied.unique().tolist() == returned[-1].unique().tolist() != [1]
+
+
+def test_a_rule_that_edits_its_sparsity_does_not_change_the_next_layers():
+    class Editing(LayerRule):
+        def rate(self, layer):
+            sparsity = layer.sparsity
+            seen.append(float(sparsity))
+            sparsity += 1
+            return torch.ones_like(layer.weight)
+
+    seen = []
+    build(GatedStrategy, rule=Editing(), train_epochs=1).train(STREAM[:2])
+    assert 0 < max(seen) <= 1
