@@ -12,6 +12,10 @@ def pytest_collection_finish():
     gc.freeze()  # Or every full collection walks through all of PyTorch.
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Or Triton reports its objects as leaked.
+
+
 @pytest.fixture(autouse=True)
 def seeded_on_one_thread():
     torch.set_num_threads(1)
