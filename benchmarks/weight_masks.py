@@ -1,7 +1,8 @@
 """SparseHAT beside its rivals, and without each of its parts.
 
     python benchmarks/weight_masks.py mnist-tuning mnist long published mnist-ablation
-    python benchmarks/weight_masks.py narrow-cifar cifar-ablation
+    python benchmarks/weight_masks.py narrow-cifar --only sparse-hat wsn supsup
+    python benchmarks/weight_masks.py cifar-ablation
     python benchmarks/weight_masks.py cifar --only sparse-hat
     python benchmarks/weight_masks.py cifar-tuning cifar --device cuda --seeds 3 --jobs 16
 

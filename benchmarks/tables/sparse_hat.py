@@ -51,6 +51,14 @@ def on_mnist():
         yield f"SparseHAT, {tasks} tasks", *of_streams(tasks)
 
 
+def on_cifar():
+    yield "Split CIFAR-100", *COLUMNS
+    yield "SparseHAT, 20 tasks of 20 epochs", *of_runs(cifar("sparse-hat"))
+    yield "*Half the width, 10 tasks of 8 epochs*", "", "", "", ""
+    for method in "sparse-hat", "wsn", "supsup":
+        yield PROPER_NAMES[method], *of_runs(cifar("narrow", method=method, validation=0))
+
+
 def tuning():
     def tried(seeds, *names):
         """Best first. The taper is named only where it is not as in the best."""
