@@ -17,10 +17,8 @@ def join_data_parallel(strategy: Any) -> None:
     """In a distributed run, make the plugin the strategy's last, so that it sees every term of the loss."""
     if DistributedHelper.is_distributed and not isinstance(strategy.plugins[-1], DataParallelPlugin):
         others = [plugin for plugin in strategy.plugins if not isinstance(plugin, DataParallelPlugin)]
-        strategy.plugins = [
-            *others,
-            DataParallelPlugin(),
-        ]  # A new list: Avalanche may be walking the old one.
+        # A new list, since Avalanche may be walking the old one.
+        strategy.plugins = [*others, DataParallelPlugin()]
 
 
 class DataParallelPlugin(DistributablePlugin):

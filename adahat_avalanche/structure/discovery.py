@@ -22,9 +22,8 @@ _LEAST_VOCABULARY = 17  # A smaller table may have as many rows as a classifier 
 @torch.no_grad()
 def discover(trial: Trial, chosen_head: str | None, changing_buffers: list[str]) -> Plan:
     net = trial.net
-    input_sizes: dict[
-        str, int
-    ] = {}  # Of a usual batch, by the weight that reads it. A table has its output's.
+    # Of a usual batch, by the weight that reads it. A table has its output's.
+    input_sizes: dict[str, int] = {}
     called: list[str] = []
 
     def note_input(name: str, args: Any) -> None:

@@ -85,6 +85,11 @@ def evaluated(strategy, experience):
     return torch.cat(outputs)
 
 
+def leave_nothing_out(strategy):
+    task = strategy.model.store.version.training
+    task.narrowing, task.constant = {}, frozenset()
+
+
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -107,9 +112,7 @@ def test_a_rationed_task_learns_what_it_would_with_all_the_arithmetic(name, opti
         return strategy.model.state_dict(), work
 
     narrowed, its_work = train([])
-    whole, all_work = train(
-        [on("before_training_epoch", lambda s: s.model.store.version.training.narrowing.clear())]
-    )
+    whole, all_work = train([on("before_training_epoch", leave_nothing_out)])
     torch.testing.assert_close(narrowed, whole, rtol=1e-5, atol=1e-7, equal_nan=False)
     assert its_work < all_work
 
