@@ -110,6 +110,21 @@ def test_a_task_that_was_rolled_back_is_not_replayed(plugin):
     assert strategy.model.tasks == [7, 4]
 
 
+@pytest.mark.parametrize("plugin", PENALTIES + DISTILLING, ids=name_of)
+def test_a_batch_of_nan_leaves_nothing_in_a_plugin(plugin):
+    def spoil(strategy):
+        strategy.mbatch[0] = strategy.mb_x * torch.nan
+
+    strategy = with_plugin(AdaHAT, plugin)
+    strategy.train(LABELLED.train_stream[0])
+    strategy.plugins.insert(0, on("before_training_iteration", spoil))
+    with pytest.raises(FloatingPointError):
+        strategy.train(LABELLED.train_stream[1])
+    del strategy.plugins[0]
+    strategy.train(LABELLED.train_stream[1:])
+    assert len(strategy.model.tasks) == 3
+
+
 def drift(plugin, x):
     """How far the second task moves the first one's predictions, where no rule protects them."""
     torch.manual_seed(0)
