@@ -92,7 +92,10 @@ def _images(options: LearnOptions, model: ImageModel | None, warn: Warn, stage: 
         raise ValueError(f"There is no task {options.task!r} to continue. The tasks are {list(tasks)}.")
     label = earlier.label if earlier else max((task.label for task in tasks.values()), default=-1) + 1
     can_extend = bool(model and earlier and earlier.fingerprints and extending.can_extend(model))
-    return task_images.gather(options.images, options.validation, label, earlier, warn, stage, can_extend)
+    images = task_images.gather(options.images, options.validation, label, earlier, warn, stage, can_extend)
+    if images.are_additions and options.steps:
+        warn("--steps is not used, as the head is fitted in one go.")
+    return images
 
 
 def _new_model(catalog: Catalog) -> ImageModel:

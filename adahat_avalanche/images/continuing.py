@@ -30,6 +30,13 @@ def short_classes(task: Task, sizes: dict[str, int]) -> dict[str, int]:
     return {name: count for name, count in needed.items() if sizes[name] < count}
 
 
+def kept_sizes(task: Task, pictures: dict[str, set[str]]) -> dict[str, int]:
+    """How many of each class's `pictures` count for its earlier ones. New ones replace none that is gone."""
+    known = set(task.fingerprints)
+    has_all = known <= set().union(*pictures.values())  # They may have changed their classes.
+    return {name: len(its if has_all else its & known) for name, its in pictures.items()}
+
+
 def require_enough_images(task: Task, sizes: dict[str, int]) -> None:
     caveat = (
         " An older version learned this task, so its classes are taken to have been equally large. If they "

@@ -64,8 +64,10 @@ def gather(
             warn(f"--validation is not used, as {folder} has a split to validate on.")
         held_out = holdout.unseen_in_training(readable(split), training, fingerprints, trained, warn)
 
-    sizes = {name: len({fingerprints[path] for path in training[name]}) for name in names}
-    trained_on, short = len(_paths(training)), continuing.short_classes(earlier, sizes) if earlier else {}
+    pictures = {name: {fingerprints[path] for path in training[name]} for name in names}
+    sizes, trained_on = {name: len(its) for name, its in pictures.items()}, len(_paths(training))
+    kept = continuing.kept_sizes(before, pictures) if can_extend else sizes
+    short = continuing.short_classes(earlier, kept) if earlier else {}
     if earlier and short and can_extend:
         training = continuing.additions(earlier, training, fingerprints)
         sizes = {name: earlier.class_sizes.get(name, 0) + len(training[name]) for name in names}

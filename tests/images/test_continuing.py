@@ -84,7 +84,16 @@ def test_adding_dark_pictures_keeps_the_depth_that_the_statistics_were_read_at(t
     assert added.task.bits == 16
 
 
-def test_a_task_that_is_learned_anew_knows_only_its_new_pictures(tmp_path, paint):
+def test_as_many_other_pictures_are_added_to_the_earlier_ones(tmp_path, paint):
     first = gathered(paint(tmp_path / "first", "red", "blue")).task
-    anew = gathered(paint(tmp_path / "other", "red", "blue", side=24), first).task
-    assert len(anew.fingerprints) == anew.trained_on == 10
+    other = gathered(paint(tmp_path / "other", "red", "blue", side=24), first)
+    assert other.are_additions
+    assert set(first.fingerprints) < set(other.task.fingerprints)
+
+
+def test_a_task_that_is_learned_anew_knows_only_the_pictures_in_its_folder(tmp_path, paint):
+    first = gathered(images := paint(tmp_path / "images", "red", "blue", count=10)).task
+    (images / "red/0.png").unlink()
+    anew = gathered(images, first)
+    assert not anew.are_additions
+    assert len(anew.task.fingerprints) == 19
