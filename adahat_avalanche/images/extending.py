@@ -1,7 +1,6 @@
 """Add images to a task whose earlier ones are gone. Features drawn from its statistics stand in for those."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from itertools import batched
 
 import torch
@@ -55,8 +54,7 @@ def extend(model: ImageModel, task: Task, files: list[list[str]], advance: Calla
     refit_rows(weight, bias, share.classes[new_parts > _GROWN], features, targets)
     own = {**before.own, **dict(zip(network.head_names, (weight, bias), strict=True))}
     classes = torch.ones_like(bias, dtype=torch.bool)
-    after = replace(before, own=own, width=len(files), classes=classes, profile=share.tensors())
-    store.version = replace(store.version, finished={**store.version.finished, task.label: after})
+    store.amend(task.label, own=own, width=len(files), classes=classes, profile=share.tensors())
 
 
 def _features(

@@ -26,9 +26,9 @@ def start(strategy: Any, run: TaskRun, is_new: bool) -> None:
     tensors = [tensor for name, tensor in network.per_task().items() if is_within(name, pretrained)]
     # A probe on a stream would have to look ahead.
     is_probed = is_new and run.piece.count == 1 and _fit_head(strategy, run)
+    sizes = {tensor: size_of(tensor) for tensor in tensors}
     if is_probed and "" in pretrained:  # After new layers, the head has to follow them.
-        tensors += network.head().values()
-    sizes = {tensor: size_of(tensor) for tensor in tensors if tensor.requires_grad}
+        sizes |= {tensor: size_of(tensor[: task.width][task.classes]) for tensor in network.head().values()}
     sizes |= {task.state[name]: size for name, size in task.method.sizes(task).items()}
     run.limits = StepLimits(sizes)
 

@@ -1,7 +1,5 @@
 """Choose a model's `Recogniser`, and store its tasks' profiles."""
 
-from dataclasses import replace
-
 import torch
 
 from adahat_avalanche.task_inference.densities import Densities
@@ -55,8 +53,7 @@ def store_profile(store: TaskStore, label: int, profile: Tensors) -> None:
     if version.training and version.training.label == label:
         version.training.profile = tensors
     else:
-        task = replace(version.finished_task(label), profile=tensors)
-        store.version = replace(version, finished={**version.finished, label: task})
+        store.amend(label, profile=tensors)
 
 
 def require_examples(store: TaskStore) -> None:

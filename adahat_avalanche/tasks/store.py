@@ -25,11 +25,7 @@ from adahat_avalanche.tasks.method import Method, Tensors, require_tensors
 from adahat_avalanche.tasks.snapshot import ReadSnapshot, edited_constants, edited_settings, revert
 from adahat_avalanche.tasks.training import MethodState, TaskInTraining
 from adahat_avalanche.tasks.version import Transaction, Version
-from adahat_avalanche.tasks.working_copy import (
-    Savepoint,
-    copied,
-    load_own,
-)
+from adahat_avalanche.tasks.working_copy import Savepoint, copied, load_own
 
 
 class TaskStore:
@@ -134,6 +130,11 @@ class TaskStore:
         task.committed = True
         self.method_state.hold(left)
         load_own(self.network, version.origin if self.pretrained else {})
+
+    def amend(self, label: int, **changes: Any) -> None:
+        """Replace fields of a finished task, other than those that decide its claims."""
+        task = replace(self.version.finished_task(label), **changes)
+        self.version = replace(self.version, finished={**self.version.finished, label: task})
 
     def drop_if_untrained(self, task: TaskInTraining) -> None:
         """Roll back a task that failed before its first step, so that it claims nothing."""

@@ -30,7 +30,7 @@ from adahat_avalanche.experiments.catalog import (
 )
 from adahat_avalanche.experiments.image_folder import folder_benchmark
 from adahat_avalanche.experiments.running.scenarios import with_one_head, without_task_labels
-from adahat_avalanche.experiments.running.training import STRATEGY_KEYWORDS, StrategyBuilder
+from adahat_avalanche.experiments.running.training import StrategyBuilder, strategy_keywords
 from adahat_avalanche.experiments.settings import DEFAULTS, Settings, changed, describe
 from adahat_avalanche.gated_strategy import GatedStrategy
 from adahat_avalanche.randomness import reseed
@@ -182,7 +182,7 @@ def find_method(method: str | StrategyBuilder, name: str | None = None) -> tuple
 def _check_keywords(build: StrategyBuilder, settings: Settings) -> None:
     """Leaving one out would not do: the method would silently train under other settings than its rivals."""
     parameters = inspect.signature(build).parameters.values()
-    given = [*STRATEGY_KEYWORDS, *["precision"] * (settings["precision"] != "fp32")]
+    given = list(strategy_keywords(settings))
     missing = [name for name in given if name not in _defaults(build)]
     if missing and not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
         raise ValueError(

@@ -23,18 +23,6 @@ from adahat_avalanche.randomness import preserved_randomness, reseed
 
 StrategyBuilder = Callable[..., SupervisedTemplate]
 
-# What `_new_strategy` passes to every builder.
-STRATEGY_KEYWORDS = (
-    "model",
-    "optimizer",
-    "criterion",
-    "train_mb_size",
-    "train_epochs",
-    "eval_mb_size",
-    "device",
-    "evaluator",
-)
-
 _TEST_BATCH_SIZE = 500
 
 
@@ -97,26 +85,29 @@ def cpu_threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
+def strategy_keywords(settings: Settings, model: Any = None, optimizer: Any = None) -> dict[str, Any]:
+    """What every method is built with."""
+    return {
+        "model": model,
+        "optimizer": optimizer,
+        "criterion": nn.CrossEntropyLoss(),
+        "train_mb_size": max(1, settings["batch_size"] // DistributedHelper.world_size),
+        "train_epochs": settings["epochs"],
+        "eval_mb_size": _TEST_BATCH_SIZE,
+        "device": settings["device"],
+        "evaluator": None,
+    } | ({} if settings["precision"] == "fp32" else {"precision": settings["precision"]})
+
+
 def _new_strategy(build: StrategyBuilder, model: nn.Module, settings: Settings) -> SupervisedTemplate:
-    device, precision = settings["device"], settings["precision"]
-    usable_device(device)
+    usable_device(device := settings["device"])
     adam = torch.optim.AdamW if settings["decoupled"] else torch.optim.Adam
     optimizer = adam(
         model.to(device).parameters(), settings["lr"], weight_decay=settings["weight_decay"], fused=True
     )
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "No loggers specified")
-        return build(
-            model=model,
-            optimizer=optimizer,
-            criterion=nn.CrossEntropyLoss(),
-            train_mb_size=max(1, settings["batch_size"] // DistributedHelper.world_size),
-            train_epochs=settings["epochs"],
-            eval_mb_size=_TEST_BATCH_SIZE,
-            device=device,
-            evaluator=None,
-            **({} if precision == "fp32" else {"precision": precision}),
-        )
+        return build(**strategy_keywords(settings, model, optimizer))
 
 
 def _require_divisible_steps(strategy: SupervisedTemplate, settings: Settings) -> None:
