@@ -1,10 +1,10 @@
 """SparseHAT beside its rivals, and without each of its parts.
 
     python benchmarks/weight_masks.py mnist-tuning mnist long published mnist-ablation
-    python benchmarks/weight_masks.py narrow-cifar --only sparse-hat wsn supsup
+    python benchmarks/weight_masks.py mnist narrow-cifar --draw
     python benchmarks/weight_masks.py cifar-ablation
-    python benchmarks/weight_masks.py cifar --only sparse-hat
-    python benchmarks/weight_masks.py cifar-tuning cifar --device cuda --seeds 3 --jobs 16
+    python benchmarks/weight_masks.py cifar --only sparse-hat wsn
+    python benchmarks/weight_masks.py cifar --device cuda --seeds 3 --jobs 16
 
 Runs are stored in benchmarks/results/weight-masks and reused.
 """
@@ -51,20 +51,16 @@ MNIST_GRIDS: Grids = {
     "rationed-hat": ({}, 5),
 }
 CIFAR_GRIDS: Grids = {
-    "wsn": ({"density": [0.1, 0.3, 0.5], "score_size": [0.01, 0.03]}, 6),
-    "supsup": ({"density": [0.1, 0.3, 0.5]}, 3),
-    "packnet": ({"keep": [0.1, 0.25]}, 12),
-    "der++": ({"alpha": [0.1, 0.5]}, 4),
-}
-# For a processor alone: a ResNet of half the width, for fewer tasks and epochs.
-NARROW_CIFAR100 = replace(CROPPED_CIFAR100, network=partial(narrow_resnet, 32))
-NARROW_GRIDS: Grids = {
     "sparse-hat": ({}, 0),
-    "wsn": ({"density": [0.3, 0.5]}, 3),
     "supsup": ({"density": [0.1, 0.3]}, 2),
+    "wsn": ({"density": [0.3, 0.5]}, 3),
     "packnet": ({"keep": [0.1, 0.25]}, 5),
     "rationed-hat": ({}, 0),
+    "der++": ({"alpha": [0.1, 0.5]}, 2),
 }
+# For a processor alone: a ResNet of half the width, for fewer epochs.
+NARROW_CIFAR100 = replace(CROPPED_CIFAR100, network=partial(narrow_resnet, 32))
+NARROW = {"folder": "narrow", "epochs": 8}
 WITHOUT = {
     "soft gates": {"_SOFTNESS": 0.0},
     "the last task's mask": {"_INHERITED": 0.0, "_hands_on_scores": lambda *_: False},
@@ -110,12 +106,14 @@ def runs(benchmark: Benchmark, method: str, seeds: int = 1, **settings: Any) -> 
     return [partial(score, benchmark, method, seed=seed, **settings) for seed in range(seeds)]
 
 
-def separate(benchmark: Benchmark, network: Any, folder: str, **settings: Any) -> Score:
-    """A tapered network for each of 20 tasks."""
+def separate(benchmark: Benchmark, network: Any, folder: str, count: int = 0, **settings: Any) -> Score:
+    """A tapered network for each task. They do not affect each other, so a few may stand for `count`."""
     with patch.object(references, "Baseline", partial(Baseline, plugins=[Taper()])):
         run = result(replace(benchmark, network=network), "independent", folder, **settings)
     size = model_bytes(network())
-    return Score.of(run.accuracy[-1], 0, [size * tasks for tasks in range(1, 21)])
+    return Score.of(
+        run.accuracy[-1], 0, [size * tasks for tasks in range(1, (count or run.settings["tasks"]) + 1)]
+    )
 
 
 def streamed(tasks: int, seed: int) -> dict[str, Any]:
@@ -166,8 +164,7 @@ def tuning(benchmark: Benchmark, grids: Grids, **settings: Any) -> Rows:
 
 
 def on_mnist() -> Rows:
-    # Separate networks do not affect each other, so five tasks stand for any number.
-    alone = partial(partial, separate, PERMUTED_MNIST, tasks=5)
+    alone = partial(partial, separate, PERMUTED_MNIST, tasks=5, count=20)
     return {
         "sparse-hat": first_of_streams(20),
         **{name: runs(PERMUTED_MNIST, name, 3) for name in ("supsup", "wsn")},
@@ -185,22 +182,28 @@ def published() -> Rows:
     }
 
 
-def on_cifar(seeds: int, **place: str) -> Rows:
-    alone = partial(partial, separate, CROPPED_CIFAR100, **place)
-    methods = "sparse-hat", "supsup", "wsn", "packnet", "rationed-hat", "der++"
+def on_cifar(benchmark: Benchmark, width: int, seeds: int, device: str, **settings: Any) -> Rows:
+    """`width` is that of the ResNet's first stage."""
+
+    def tuned(method: str, seed: int) -> Score:
+        return score(benchmark, method, seed=seed, device=device, **settings, **best_on_cifar(method, device))
+
+    def alone(channels: int) -> list[Run]:
+        within = {**settings, "folder": f"separate-{channels}", "device": device}
+        return [partial(separate, benchmark, partial(narrow_resnet, channels), **within)]
+
     return {
-        **{name: runs(CROPPED_CIFAR100, name, seeds, **place) for name in methods},
-        "small networks": [alone(partial(narrow_resnet, 16), "small")],
-        "full networks": [alone(CROPPED_CIFAR100.network, "full")],
+        **{method: [partial(tuned, method, seed) for seed in range(seeds)] for method in CIFAR_GRIDS},
+        "small networks": alone(width * 3 // 8),
+        "full networks": alone(width),
     }
 
 
-def on_narrow_cifar(method: str, **place: str) -> Score:
-    """Ten tasks, at the point of the method's grid that is best on held-out data."""
-    run = partial(score, NARROW_CIFAR100, method, folder="narrow", epochs=8, **place)
-    grid, tasks = NARROW_GRIDS[method]
-    best = max(points_of(grid), key=lambda point: run(tasks=tasks, validation=0.2, **point)) if grid else {}
-    return run(tasks=10, **best)
+def best_on_cifar(method: str, device: str) -> dict[str, Any]:
+    """The point of its grid that is best on held-out data, at half the width."""
+    run = partial(score, NARROW_CIFAR100, method, validation=0.2, device=device, **NARROW)
+    grid, tasks = CIFAR_GRIDS[method]
+    return max(points_of(grid), key=lambda point: run(tasks=tasks, **point)) if grid else {}
 
 
 def ablation(benchmark: Benchmark, **settings: Any) -> Rows:
@@ -219,17 +222,15 @@ def ablation(benchmark: Benchmark, **settings: Any) -> Rows:
 
 def studies(device: str = "cpu", seeds: int = 1) -> dict[str, Rows]:
     """The arguments are those of the CIFAR-100 runs."""
-    place = {"device": device}
     return {
         "mnist-tuning": tuning(PERMUTED_MNIST, MNIST_GRIDS, validation=0.1),
         "mnist": on_mnist(),
         "long": {f"sparse-hat {tasks}": first_of_streams(tasks) for tasks in (50, 250)},
         "published": published(),
         "mnist-ablation": ablation(PERMUTED_MNIST, tasks=3, validation=0.1),
-        "cifar-tuning": tuning(CROPPED_CIFAR100, CIFAR_GRIDS, validation=0.2, **place),
-        "cifar": on_cifar(seeds, **place),
-        "narrow-cifar": {name: [partial(on_narrow_cifar, name, **place)] for name in NARROW_GRIDS},
-        "cifar-ablation": ablation(NARROW_CIFAR100, tasks=6, epochs=8, validation=0.2, **place),
+        "cifar": on_cifar(CROPPED_CIFAR100, 64, seeds, device),
+        "narrow-cifar": on_cifar(NARROW_CIFAR100, 32, seeds, device, tasks=10, **NARROW),
+        "cifar-ablation": ablation(NARROW_CIFAR100, tasks=6, epochs=8, validation=0.2, device=device),
     }
 
 
@@ -272,9 +273,7 @@ if __name__ == "__main__":
     parser.add_argument("--device", default="cpu", help="for CIFAR-100")
     parser.add_argument("--seeds", type=int, default=1, help="for CIFAR-100")
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
-    parser.add_argument(
-        "--draw", action="store_true", help="plot the studies mnist and cifar, if they are named"
-    )
+    parser.add_argument("--draw", action="store_true", help="plot those of mnist, cifar and narrow-cifar")
     arguments = parser.parse_args()
     workers = loky.get_reusable_executor(arguments.jobs)
     started = {
@@ -292,5 +291,9 @@ if __name__ == "__main__":
             found.setdefault(study, {})[name] = [run.result() for run in row]
             print_row(name, found[study][name])
     if arguments.draw:
-        titles = {"mnist": "Permuted MNIST, 20 tasks", "cifar": "Split CIFAR-100, 20 tasks"}
+        titles = {
+            "mnist": "Permuted MNIST, 20 tasks",
+            "cifar": "Split CIFAR-100, 20 tasks",
+            "narrow-cifar": "Split CIFAR-100, 10 tasks, half the width",
+        }
         draw({title: found[study] for study, title in titles.items() if study in found})
