@@ -9,7 +9,7 @@ from torch.optim import SGD, Adam, AdamW
 
 from adahat_avalanche.plugins.protecting import ProtectingPlugin
 from adahat_avalanche.plugins.task_gates import join_task_gates
-from adahat_avalanche.plugins.task_run import TaskRun
+from adahat_avalanche.plugins.task_run import Protection, TaskRun
 from adahat_avalanche.protection.gradient_rates import CountRates, LayerRates
 from adahat_avalanche.protection.rules import AdaptiveRule, AdjustmentRule, LayerRule
 from adahat_avalanche.protection.weight_decay import WeightDecay
@@ -46,10 +46,10 @@ class GradientScalingPlugin(ProtectingPlugin):
 
     before_eval = before_training
 
-    def protect(self, run: TaskRun, decay: WeightDecay) -> bool:
-        task, rule = run.task, self.rule
+    def protection(self, run: TaskRun, decay: WeightDecay) -> Protection:
+        task, rule, model = run.task, self.rule, run.model
         importances = collapsed(task.usage.per_weight(task.plan))
-        number = task.others + 1 + bool(run.model.pretrained)
+        number = task.others + 1 + bool(model.pretrained)
         rates_at: CountRates | LayerRates
         if isinstance(rule, LayerRule):
             rates_at = LayerRates(rule, importances, task.shared, number, self._notes_on(task))
@@ -62,7 +62,7 @@ class GradientScalingPlugin(ProtectingPlugin):
             )
 
         def scale_gradients() -> None:
-            penalty = None if run.step is None else run.step.penalty
+            penalty = None if (step := model.router.step) is None else step.penalty
             sparsity = task.network.new_zeros() if penalty is None else penalty.detach()
             self._rates = rates_at(sparsity.float())
             rates = {task.shared[name]: rate for name, rate in self._rates.items()}
@@ -70,10 +70,9 @@ class GradientScalingPlugin(ProtectingPlugin):
             if scaled := {weight.grad: rate for weight, rate in rates.items() if weight.grad is not None}:
                 torch._foreach_mul_(list(scaled), list(scaled.values()))
 
-        run.before_step.append(scale_gradients)
-        if rule.freezes and type(run.optimizer) not in _STILL_AT_ZERO:
-            run.after_step.append(run.model.store.revert_claimed_weights)
-        return not rule.freezes
+        may_stray = rule.freezes and type(run.optimizer) not in _STILL_AT_ZERO
+        after_step = [model.store.revert_claimed_weights] if may_stray else []
+        return Protection([scale_gradients], after_step, decay, moves_claimed=not rule.freezes)
 
     def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
         self._keep_notes()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from adahat_avalanche.plugins.distributable import DistributablePlugin
-from adahat_avalanche.plugins.task_run import TaskRun
+from adahat_avalanche.plugins.task_run import Protection, TaskRun
 from adahat_avalanche.protection.weight_decay import WeightDecay
 
 
@@ -30,19 +30,25 @@ class ProtectingPlugin(DistributablePlugin):
         return total / sum(rate.numel() for rate in rates) if rates else 1.0
 
     @abstractmethod
-    def protect(self, run: TaskRun, decay: WeightDecay) -> bool:
-        """Add to what the run does around each step, and return whether steps may move claimed weights."""
+    def protection(self, run: TaskRun, decay: WeightDecay) -> Protection:
+        """For the run's task. It serves all the pieces of an online one."""
 
     def before_training_exp(self, strategy: Any, **kwargs: Any) -> None:
         run, store = strategy.model.router, strategy.model.store
         store.revert_claimed_weights()  # Another plugin may have written to them.
-        self._shapes = {name: weight.shape for name, weight in run.task.shared.items()}
-        decay = WeightDecay(strategy.optimizer, [run.task.state[name] for name in run.task.method.undecayed])
-        run.after_step.append(decay.hand_back)
-        run.scope.callback(decay.hand_back)  # A step may be interrupted.
-        if self.protect(run, decay):
+        if run.protection is None:
+            self._shapes = {name: weight.shape for name, weight in run.task.shared.items()}
+            decay = WeightDecay(run.optimizer, [run.task.state[name] for name in run.task.method.undecayed])
+            run.protection = self.protection(run, decay)
+        protection = run.protection
+        run.before_step += protection.before_step
+        run.after_step += [protection.decay.hand_back, *protection.after_step]
+        run.scope.callback(protection.decay.hand_back)  # A step may be interrupted.
+        if protection.moves_claimed and not store.version.transaction.moves_claimed:
             store.unfreeze_claimed()
-        run.task.plan_narrowing(store.frozen())
+        if run.task.narrowing is None:
+            run.task.plan_narrowing(store.frozen())
 
     def after_training_epoch(self, strategy: Any, **kwargs: Any) -> None:
-        strategy.model.store.revert_claimed_weights()
+        if strategy.model.router.piece.count == 1:  # Or it is done as the next piece begins.
+            strategy.model.store.revert_claimed_weights()

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from operator import length_hint
 from typing import Any
@@ -18,9 +19,20 @@ from adahat_avalanche.plugins.pace import Pace
 from adahat_avalanche.plugins.routing import TrainingLabels
 from adahat_avalanche.plugins.streams import Piece
 from adahat_avalanche.protection.step_limits import StepLimits
+from adahat_avalanche.protection.weight_decay import WeightDecay
 from adahat_avalanche.structure.calls import Call
 from adahat_avalanche.tasks.method import Progress, Tensors
 from adahat_avalanche.tasks.training import Step, TaskInTraining
+
+
+@dataclass
+class Protection:
+    """What to do around each of the optimizer's steps, and whether that lets claimed weights move."""
+
+    before_step: list[Callable[[], None]]
+    after_step: list[Callable[[], None]]
+    decay: WeightDecay
+    moves_claimed: bool
 
 
 class TaskRun:
@@ -32,6 +44,7 @@ class TaskRun:
     Attributes:
         step: The batch that is between its forward pass and its update, if any.
         limits: On the steps of what adapts a pretrained network.
+        protection: It may hold copies of the weights, so it lasts only while more pieces are to come.
         profile: The statistics by which the task is inferred, once taken, if training cannot change them.
         before_step, after_step: Called within `optimizer.step()`, so after any clipping and unscaling.
         scope: Closing it undoes all that the run has set up.
@@ -50,6 +63,8 @@ class TaskRun:
         self._depth = 0  # An optimizer's hooks fire twice where a subclass's step calls its parent's.
         self._pace = Pace(strategy)
         self.limits = StepLimits({})
+        self.protection: Protection | None = None
+        self._usage = task.usage
         self.profile: Tensors | None = None
         self.step: Step | None = None
         self.before_step: list[Callable[[], None]] = [self._prepare_state]
@@ -69,6 +84,12 @@ class TaskRun:
         choose = self._labels.between_epochs if self._batch is None else self._labels.of_batch
         learns = model.net.training or torch.is_grad_enabled()  # A metric's call does neither.
         return model.answer(call, choose(model, call, labels), self.step if learns else None)
+
+    def go_on_from(self, last: TaskRun) -> None:
+        """Take over what was worked out for the last piece, unless the claims or the optimizer are others."""
+        self.limits = last.limits
+        if last._usage is self._usage and last.optimizer is self.optimizer:
+            self.protection = last.protection
 
     def begin_epoch(self) -> None:
         self._batch = 0

@@ -77,7 +77,7 @@ class TaskPlugin(DistributablePlugin):
         strategy.optimized_param_id = None  # Avalanche's record of the parameters that were just replaced.
         self._run = TaskRun(strategy, task, piece, companion)
         if is_ready:
-            self._run.limits = last.limits
+            self._run.go_on_from(last)
         else:
             fine_tuning.start(strategy, self._run, is_new)
 
@@ -226,7 +226,7 @@ class TaskPlugin(DistributablePlugin):
         processes.align(strategy.model)  # A plugin may have stepped differently in each.
         strategy.model.store.commit(take_statistics)
         if self._run is not None:  # Or these copies would outlive `forget`.
-            self._run.profile, self._run.task.profile = None, {}
+            self._run.profile, self._run.protection, self._run.task.profile = None, None, {}
 
     def _take_statistics(self, strategy: Any, profile: bool) -> None:
         recalibrate(task := strategy.model.store.version.training)

@@ -4,7 +4,7 @@ import torch
 
 from adahat_avalanche.plugins.pace import peak_rate
 from adahat_avalanche.plugins.protecting import ProtectingPlugin
-from adahat_avalanche.plugins.task_run import TaskRun
+from adahat_avalanche.plugins.task_run import Protection, TaskRun
 from adahat_avalanche.protection.weight_decay import WeightDecay
 from adahat_avalanche.structure.claims import collapsed
 
@@ -12,7 +12,7 @@ from adahat_avalanche.structure.claims import collapsed
 class UpdateScalingPlugin(ProtectingPlugin):
     """Multiplies each update by the method's `step_factors`, and by default a claimed weight's by 0."""
 
-    def protect(self, run: TaskRun, decay: WeightDecay) -> bool:
+    def protection(self, run: TaskRun, decay: WeightDecay) -> Protection:
         task = run.task
         peak_rates = {p: peak_rate(group) for group in run.optimizer.param_groups for p in group["params"]}
         claimed = collapsed(task.usage.masks(task.plan))
@@ -43,6 +43,5 @@ class UpdateScalingPlugin(ProtectingPlugin):
             if stepped := [weight for weight in undone if weight.grad is not None]:
                 torch._foreach_lerp_(stepped, [before[w] for w in stepped], [undone[w] for w in stepped])
 
-        run.before_step.append(note_weights)
-        run.after_step.append(scale_updates)
-        return any((claimed[name] & (rate > 0)).any() for name, rate in self._rates.items())
+        moves_claimed = any((claimed[name] & (rate > 0)).any() for name, rate in self._rates.items())
+        return Protection([note_weights], [scale_updates], decay, moves_claimed)

@@ -148,8 +148,6 @@ class TaskInTraining:
 
     def plan_narrowing(self, frozen: Tensors) -> None:
         """Compute neither what the method cannot reach, nor gradients for the weights flagged `frozen`."""
-        if self.narrowing is not None:  # An online stream asks again for each piece.
-            return
         self.narrowing, self.constant = {}, frozenset(name for name, flags in frozen.items() if flags.all())
         # Each task's shapes would be compiled anew.
         if not self._compiled and (reachable := self.method.reachable(self)) is not None:
