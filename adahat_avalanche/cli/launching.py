@@ -10,7 +10,7 @@ def is_one_of_several() -> bool:
 
 
 def is_first() -> bool:
-    """Whether this is the process that writes and prints. `DistributedHelper` knows only once they have joined."""
+    """Whether this is the process that writes and prints, even before the others have joined."""
     return not is_one_of_several() or os.environ["RANK"] == "0"
 
 
