@@ -19,8 +19,8 @@ import torch
 from clarena import backbones, cl_algorithms
 from clarena.heads import HeadsTIL
 
-from adahat_avalanche.data import batches
-from adahat_avalanche.experiments.benchmarks import PERMUTED_MNIST
+from adahat_avalanche._internal.data import batches
+from adahat_avalanche._internal.experiments.benchmarks import PERMUTED_MNIST
 
 RESULTS = Path(__file__).parent / "results" / "mnist-authors"
 SETTINGS = PERMUTED_MNIST.settings

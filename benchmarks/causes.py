@@ -17,9 +17,9 @@ from avalanche.core import SupervisedPlugin
 from torch import nn
 
 from adahat_avalanche import average_accuracy, compare
-from adahat_avalanche.experiments.baselines import Baseline
-from adahat_avalanche.experiments.benchmarks import PERMUTED_MNIST
-from adahat_avalanche.experiments.networks import shared_parameters
+from adahat_avalanche._internal.experiments.baselines import Baseline
+from adahat_avalanche._internal.experiments.benchmarks import PERMUTED_MNIST
+from adahat_avalanche._internal.experiments.networks import shared_parameters
 
 RESULTS = Path(__file__).parent / "results" / "mnist-causes"
 

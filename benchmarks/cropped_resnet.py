@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torchvision.models.resnet import BasicBlock
 
-from adahat_avalanche.experiments.benchmarks import SPLIT_CIFAR100
-from adahat_avalanche.experiments.networks import paper_resnet
+from adahat_avalanche._internal.experiments.benchmarks import SPLIT_CIFAR100
+from adahat_avalanche._internal.experiments.networks import paper_resnet
 
 
 def cropped_resnet() -> nn.Module:

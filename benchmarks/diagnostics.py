@@ -15,11 +15,11 @@ from matplotlib.figure import Figure
 from scipy.stats import fisher_exact
 
 import adahat_avalanche as ada
-from adahat_avalanche.diagnostics.presentation import task_cells
-from adahat_avalanche.experiments.benchmarks import first_tasks
-from adahat_avalanche.experiments.running.jobs import Job, find_benchmark, find_method
-from adahat_avalanche.experiments.running.recording import diagnostic_plugins
-from adahat_avalanche.experiments.running.training import Learner, cpu_threads, repeatable
+from adahat_avalanche._internal.diagnostics.presentation import task_cells
+from adahat_avalanche._internal.experiments.benchmarks import first_tasks
+from adahat_avalanche._internal.experiments.running.jobs import Job, find_benchmark, find_method
+from adahat_avalanche._internal.experiments.running.recording import diagnostic_plugins
+from adahat_avalanche._internal.experiments.running.training import Learner, cpu_threads, repeatable
 
 RESULTS = Path(__file__).parent / "results" / "mnist-diagnostics"
 FIGURES = Path(__file__).parent.parent / "docs" / "figures"

@@ -23,11 +23,11 @@ from torch.utils.data import DataLoader
 from zoo import ZOO
 
 from adahat_avalanche import HAT, GatedModel
-from adahat_avalanche.experiments.benchmarks import first_tasks
-from adahat_avalanche.experiments.catalog import HAT_FAMILY
-from adahat_avalanche.experiments.running.jobs import Job, find_benchmark, find_method
-from adahat_avalanche.experiments.running.training import Learner, repeatable
-from adahat_avalanche.structure.calls import Call
+from adahat_avalanche._internal.experiments.benchmarks import first_tasks
+from adahat_avalanche._internal.experiments.catalog import HAT_FAMILY
+from adahat_avalanche._internal.experiments.running.jobs import Job, find_benchmark, find_method
+from adahat_avalanche._internal.experiments.running.training import Learner, repeatable
+from adahat_avalanche._internal.structure.calls import Call
 
 CHANGED_SETTINGS = {"permuted-mnist": {}, "split-cifar100": {"epochs": 1}}
 COLUMNS = ["Parameters", "Of the ungated network", "Bytes", "Largest logit difference", "Time to export (s)"]

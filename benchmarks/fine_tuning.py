@@ -18,10 +18,10 @@ from unittest.mock import patch
 from sklearn.linear_model import LogisticRegressionCV
 from trials import Scores, Trials, accuracy, outputs, parser_of, percent, print_row
 
-from adahat_avalanche.experiments.baselines.frozen_backbone import FrozenBackbone
-from adahat_avalanche.experiments.running.jobs import Job, find_benchmark, find_method
-from adahat_avalanche.experiments.running.training import Learner
-from adahat_avalanche.protection import step_limits
+from adahat_avalanche._internal.experiments.baselines.frozen_backbone import FrozenBackbone
+from adahat_avalanche._internal.experiments.running.jobs import Job, find_benchmark, find_method
+from adahat_avalanche._internal.experiments.running.training import Learner
+from adahat_avalanche._internal.protection import step_limits
 
 SIZES = {"resnet18.a1_in1k": 64, "vit_small_patch14_dinov2.lvd142m": 56}
 PER_CLASS, BATCH_SIZE, OTHER_SIZE = 32, 16, 32

@@ -21,9 +21,9 @@ from sklearn.model_selection import train_test_split
 from zoo import ZOO, Network
 
 from adahat_avalanche import HAT
-from adahat_avalanche.structure.calls import Call
-from adahat_avalanche.tasks.method import Progress
-from adahat_avalanche.tasks.training import Step
+from adahat_avalanche._internal.structure.calls import Call
+from adahat_avalanche._internal.tasks.method import Progress
+from adahat_avalanche._internal.tasks.training import Step
 
 BATCH_SIZE = 32
 

@@ -22,8 +22,8 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
 from adahat_avalanche import batches
-from adahat_avalanche.experiments.baselines import merging
-from adahat_avalanche.experiments.networks import MultiHeadNetwork
+from adahat_avalanche._internal.experiments.baselines import merging
+from adahat_avalanche._internal.experiments.networks import MultiHeadNetwork
 
 Data = tuple[Tensor, Tensor]
 BATCH_SIZE, SIDE, LORA_RANK = 64, 64, 8

@@ -26,8 +26,8 @@ from pretrained import FROZEN
 from trials import combinations
 
 from adahat_avalanche import ImageModel
-from adahat_avalanche.experiments.baselines.frozen_backbone import FrozenBackbone
-from adahat_avalanche.images import backbones
+from adahat_avalanche._internal.experiments.baselines.frozen_backbone import FrozenBackbone
+from adahat_avalanche._internal.images import backbones
 
 CIFAR = Path("~/.avalanche/data/cifar100/cifar-100-python").expanduser()
 TASKS = {"first": range(5), "second": range(5, 10), "third": range(10, 15), "fourth": range(15, 20)}

@@ -19,15 +19,15 @@ from torch import Tensor
 from trials import Contest, Scores, Trials, accuracy, outputs, parser_of, percent, print_row, within_task
 
 from adahat_avalanche import GatedModel
-from adahat_avalanche.experiments.baselines import Baseline
-from adahat_avalanche.experiments.baselines import feature_classifiers as rivals
-from adahat_avalanche.experiments.baselines.frozen_backbone import FrozenBackbone
-from adahat_avalanche.experiments.baselines.taper import Taper
-from adahat_avalanche.experiments.benchmarks import first_tasks, with_fewer_examples
-from adahat_avalanche.experiments.running.jobs import Job, find_benchmark, find_method
-from adahat_avalanche.experiments.running.training import Learner
-from adahat_avalanche.experiments.settings import describe
-from adahat_avalanche.files import atomic_write
+from adahat_avalanche._internal.experiments.baselines import Baseline
+from adahat_avalanche._internal.experiments.baselines import feature_classifiers as rivals
+from adahat_avalanche._internal.experiments.baselines.frozen_backbone import FrozenBackbone
+from adahat_avalanche._internal.experiments.baselines.taper import Taper
+from adahat_avalanche._internal.experiments.benchmarks import first_tasks, with_fewer_examples
+from adahat_avalanche._internal.experiments.running.jobs import Job, find_benchmark, find_method
+from adahat_avalanche._internal.experiments.running.training import Learner
+from adahat_avalanche._internal.experiments.settings import describe
+from adahat_avalanche._internal.files import atomic_write
 
 Data = tuple[Tensor, Tensor]
 CIFAR = {"benchmark": "split-cifar100-10"}

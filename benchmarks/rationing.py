@@ -22,10 +22,10 @@ from torch import nn
 from torchvision.models.resnet import BasicBlock, ResNet
 
 from adahat_avalanche import Benchmark, Result, backward_transfer
-from adahat_avalanche.experiments.benchmarks import PERMUTED_MNIST, SPLIT_CIFAR100
-from adahat_avalanche.experiments.running.jobs import Job, find_method
-from adahat_avalanche.experiments.running.runs import execute, remove_checkpoints
-from adahat_avalanche.methods import rationed_attention
+from adahat_avalanche._internal.experiments.benchmarks import PERMUTED_MNIST, SPLIT_CIFAR100
+from adahat_avalanche._internal.experiments.running.jobs import Job, find_method
+from adahat_avalanche._internal.experiments.running.runs import execute, remove_checkpoints
+from adahat_avalanche._internal.methods import rationed_attention
 
 RESULTS = Path(__file__).parent / "results" / "rationing"
 SEEDS = range(3)

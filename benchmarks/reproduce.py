@@ -16,12 +16,12 @@ from typing import Any
 from cropped_resnet import CROPPED_CIFAR100
 from rich.console import Console
 
-from adahat_avalanche.experiments.benchmarks import PERMUTED_MNIST, Benchmark
-from adahat_avalanche.experiments.reporting.tables import terminal_table
-from adahat_avalanche.experiments.results import FILE_NAME, Result
-from adahat_avalanche.experiments.running.jobs import Job
-from adahat_avalanche.experiments.running.sweeps import RunsFailedError, plan, sweep
-from adahat_avalanche.experiments.settings import PRECISIONS
+from adahat_avalanche._internal.experiments.benchmarks import PERMUTED_MNIST, Benchmark
+from adahat_avalanche._internal.experiments.reporting.tables import terminal_table
+from adahat_avalanche._internal.experiments.results import FILE_NAME, Result
+from adahat_avalanche._internal.experiments.running.jobs import Job
+from adahat_avalanche._internal.experiments.running.sweeps import RunsFailedError, plan, sweep
+from adahat_avalanche._internal.experiments.settings import PRECISIONS
 
 RESULTS = Path(__file__).parent / "results"
 

@@ -11,10 +11,10 @@ import torch
 from avalanche.core import SupervisedPlugin
 from cropped_resnet import CROPPED_CIFAR100
 
-from adahat_avalanche.experiments.benchmarks import first_tasks
-from adahat_avalanche.experiments.catalog import HAT_FAMILY
-from adahat_avalanche.experiments.running.jobs import Job, find_method
-from adahat_avalanche.experiments.running.training import Learner, repeatable
+from adahat_avalanche._internal.experiments.benchmarks import first_tasks
+from adahat_avalanche._internal.experiments.catalog import HAT_FAMILY
+from adahat_avalanche._internal.experiments.running.jobs import Job, find_method
+from adahat_avalanche._internal.experiments.running.training import Learner, repeatable
 
 
 class AsGathered(SupervisedPlugin):

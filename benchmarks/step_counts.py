@@ -25,7 +25,7 @@ from torch import nn  # noqa: E402
 from torchvision.models import resnet18  # noqa: E402
 
 from adahat_avalanche import HAT, AdaHAT, FastDataPlugin, RationedHAT, SparseHAT  # noqa: E402
-from adahat_avalanche.experiments.networks import paper_mlp  # noqa: E402
+from adahat_avalanche._internal.experiments.networks import paper_mlp  # noqa: E402
 
 STEPS = 40
 NETWORKS = {

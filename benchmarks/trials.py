@@ -17,9 +17,9 @@ import torch
 from torch import Tensor
 
 from adahat_avalanche import batches
-from adahat_avalanche.experiments.running.training import repeatable
-from adahat_avalanche.experiments.running.workers import in_local_processes, in_this_process
-from adahat_avalanche.experiments.settings import Settings
+from adahat_avalanche._internal.experiments.running.training import repeatable
+from adahat_avalanche._internal.experiments.running.workers import in_local_processes, in_this_process
+from adahat_avalanche._internal.experiments.settings import Settings
 
 RESULTS = Path(__file__).parent / "results"
 Scores = dict[str, Any]

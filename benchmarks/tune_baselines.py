@@ -16,8 +16,8 @@ from typing import Any
 from cropped_resnet import narrow_resnet
 
 from adahat_avalanche import average_accuracy
-from adahat_avalanche.experiments.benchmarks import SPLIT_CIFAR100
-from adahat_avalanche.experiments.running.sweeps import plan, sweep
+from adahat_avalanche._internal.experiments.benchmarks import SPLIT_CIFAR100
+from adahat_avalanche._internal.experiments.running.sweeps import plan, sweep
 
 RESULTS = Path(__file__).parent / "results" / "tuning"
 

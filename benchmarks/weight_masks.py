@@ -27,16 +27,16 @@ from matplotlib.ticker import LogLocator
 from rationing import small_mlp
 
 from adahat_avalanche import Benchmark, Result, backward_transfer
-from adahat_avalanche.experiments.baselines import Baseline
-from adahat_avalanche.experiments.baselines.taper import Taper
-from adahat_avalanche.experiments.benchmarks import PERMUTED_MNIST, first_tasks
-from adahat_avalanche.experiments.networks import paper_mlp
-from adahat_avalanche.experiments.running import references
-from adahat_avalanche.experiments.running.jobs import Job, find_method
-from adahat_avalanche.experiments.running.recording import model_bytes
-from adahat_avalanche.experiments.running.runs import execute, remove_checkpoints
-from adahat_avalanche.experiments.running.training import Learner, cpu_threads, repeatable
-from adahat_avalanche.methods import sparse_attention
+from adahat_avalanche._internal.experiments.baselines import Baseline
+from adahat_avalanche._internal.experiments.baselines.taper import Taper
+from adahat_avalanche._internal.experiments.benchmarks import PERMUTED_MNIST, first_tasks
+from adahat_avalanche._internal.experiments.networks import paper_mlp
+from adahat_avalanche._internal.experiments.running import references
+from adahat_avalanche._internal.experiments.running.jobs import Job, find_method
+from adahat_avalanche._internal.experiments.running.recording import model_bytes
+from adahat_avalanche._internal.experiments.running.runs import execute, remove_checkpoints
+from adahat_avalanche._internal.experiments.running.training import Learner, cpu_threads, repeatable
+from adahat_avalanche._internal.methods import sparse_attention
 
 RESULTS = Path(__file__).parent / "results" / "weight-masks"
 FIGURE = Path(__file__).parent.parent / "docs" / "figures" / "weight-masks.png"

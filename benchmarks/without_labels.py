@@ -19,10 +19,15 @@ from cropped_resnet import CROPPED_CIFAR100, narrow_resnet
 from trials import Contest, Scores, Trials, outputs, parser_of, percent, print_row, within_task
 
 from adahat_avalanche import Benchmark, GatedModel, batches
-from adahat_avalanche.experiments.benchmarks import PERMUTED_MNIST, SPLIT_CIFAR100, SPLIT_MNIST, first_tasks
-from adahat_avalanche.experiments.running.jobs import Job, find_method
-from adahat_avalanche.experiments.running.training import Learner, repeatable
-from adahat_avalanche.experiments.settings import describe
+from adahat_avalanche._internal.experiments.benchmarks import (
+    PERMUTED_MNIST,
+    SPLIT_CIFAR100,
+    SPLIT_MNIST,
+    first_tasks,
+)
+from adahat_avalanche._internal.experiments.running.jobs import Job, find_method
+from adahat_avalanche._internal.experiments.running.training import Learner, repeatable
+from adahat_avalanche._internal.experiments.settings import describe
 
 OURS = {"rationed-hat": {"taper": False}, "hat": {}, "adahat": {}}
 GRIDS = {

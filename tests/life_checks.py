@@ -26,9 +26,9 @@ from scenes import (
 from torch import nn
 
 from adahat_avalanche import HAT, AdaHAT, GatedModel, RationedHAT, SparseHAT, UnsupportedNetworkError
+from adahat_avalanche._internal.experiments.catalog import BASELINES
+from adahat_avalanche._internal.experiments.running.jobs import find_method
 from adahat_avalanche.cli import main
-from adahat_avalanche.experiments.catalog import BASELINES
-from adahat_avalanche.experiments.running.jobs import find_method
 
 STREAM = benchmark_of([blobs(seed, size=16) for seed in range(2)]).train_stream
 NEVER_FORGET = ["hat", "rationed-hat", "sparse-hat", "wsn", "supsup", "packnet"]

@@ -6,7 +6,7 @@ from avalanche.core import SupervisedPlugin
 from torch import nn
 
 from adahat_avalanche import HAT, GatedStrategy
-from adahat_avalanche.methods import HardAttention
+from adahat_avalanche._internal.methods import HardAttention
 
 PROBE = torch.randn(6, 12, generator=torch.Generator().manual_seed(1))
 

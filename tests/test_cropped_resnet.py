@@ -1,6 +1,6 @@
 import torch
 
-from adahat_avalanche.experiments.networks import paper_resnet
+from adahat_avalanche._internal.experiments.networks import paper_resnet
 from benchmarks.cropped_resnet import cropped_resnet
 
 

@@ -18,8 +18,8 @@ from scenes import benchmark_of, bits, blobs, build, copied_state, logits, mlp, 
 from torch.distributed.launcher import LaunchConfig, elastic_launch
 
 import adahat_avalanche as ada
+from adahat_avalanche._internal.experiments.baselines.masking import WSN, PackNet, SupSup
 from adahat_avalanche.cli import main
-from adahat_avalanche.experiments.baselines.masking import WSN, PackNet, SupSup
 
 NEVER_FORGET = ada.HAT, ada.RationedHAT, ada.SparseHAT, WSN, SupSup, PackNet
 ABLATIONS = ada.HATRandom, ada.HATConst1, ada.HATConstAlpha, ada.AdaHATNoSum, ada.AdaHATNoReg

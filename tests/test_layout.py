@@ -10,8 +10,7 @@ ROOT = Path(__file__).parent.parent
 
 # Each package's layers, top to bottom. The parts of one layer do not import each other.
 LAYERS = {
-    "adahat_avalanche": [
-        ["__main__"],
+    "adahat_avalanche._internal": [
         ["cli"],
         ["experiments"],
         ["images"],
@@ -29,7 +28,7 @@ LAYERS = {
         ["axes", "data", "equations", "scores", "signatures"],
         ["devices", "files", "randomness", "validation"],
     ],
-    "adahat_avalanche.experiments": [
+    "adahat_avalanche._internal.experiments": [
         ["running"],
         ["classic_benchmarks", "image_folder", "reporting"],
         ["baselines", "benchmarks", "results"],

@@ -1,6 +1,11 @@
 import pytest
 
-from adahat_avalanche.scores import average_accuracy, backward_transfer, forgetting_ratio, forward_transfer
+from adahat_avalanche._internal.scores import (
+    average_accuracy,
+    backward_transfer,
+    forgetting_ratio,
+    forward_transfer,
+)
 
 ACCURACY = [[0.9], [0.7, 0.8], [0.5, 0.6, 1.0]]
 

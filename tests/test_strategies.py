@@ -50,7 +50,7 @@ from torch.utils.data import TensorDataset
 
 import adahat_avalanche as ada
 from adahat_avalanche import HAT, AdaHAT
-from adahat_avalanche.equations import annealed_scale
+from adahat_avalanche._internal.equations import annealed_scale
 
 
 class HeadByKeyword(MTSimpleMLP):

@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from adahat_avalanche.validation import BOOLEAN, FRACTIONS, number, one_of, whole_number
+from adahat_avalanche._internal.validation import BOOLEAN, FRACTIONS, number, one_of, whole_number
 
 # A requirement, its description, what it accepts, and what it refuses.
 CASES = [

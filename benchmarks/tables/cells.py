@@ -6,7 +6,8 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from adahat_avalanche import Result, scores
+from adahat_avalanche import Result
+from adahat_avalanche._internal import scores
 
 RESULTS = Path(__file__).parents[1] / "results"
 

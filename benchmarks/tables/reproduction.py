@@ -4,9 +4,9 @@ import json
 from statistics import fmean
 from typing import NamedTuple
 
-from adahat_avalanche import scores
-from adahat_avalanche.experiments.catalog import PROPER_NAMES, REFERENCES
-from adahat_avalanche.experiments.results import with_references
+from adahat_avalanche._internal import scores
+from adahat_avalanche._internal.experiments.catalog import PROPER_NAMES, REFERENCES
+from adahat_avalanche._internal.experiments.results import with_references
 
 from .cells import RESULTS, aa, bwt, percent, runs
 

@@ -4,7 +4,7 @@ import json
 from itertools import pairwise
 from statistics import fmean
 
-from adahat_avalanche.experiments.catalog import PROPER_NAMES
+from adahat_avalanche._internal.experiments.catalog import PROPER_NAMES
 
 from .cells import RESULTS, aa, percent, runs
 

@@ -12,7 +12,7 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import CenterCrop, Compose, Normalize, Resize, ToTensor
 
 from adahat_avalanche import AdaHAT
-from adahat_avalanche.experiments.networks import paper_mlp
+from adahat_avalanche._internal.experiments.networks import paper_mlp
 from timing.commands import _photos
 from timing.turns import show, totals
 from timing.whole_runs import _show_accuracies, run, with_fast_data

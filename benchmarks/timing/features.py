@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from adahat_avalanche import RationedHAT
-from adahat_avalanche.experiments.networks import paper_mlp, paper_resnet
+from adahat_avalanche._internal.experiments.networks import paper_mlp, paper_resnet
 from timing.networks import build, random_tasks
 from timing.turns import medians, show
 

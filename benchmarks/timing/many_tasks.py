@@ -15,8 +15,8 @@ import psutil
 from avalanche.training import Naive
 
 from adahat_avalanche import AdaHAT, GatedModel, RationedHAT, SparseHAT
-from adahat_avalanche.experiments.networks import paper_mlp
-from adahat_avalanche.experiments.permuted_mnist import permuted_mnist
+from adahat_avalanche._internal.experiments.networks import paper_mlp
+from adahat_avalanche._internal.experiments.permuted_mnist import permuted_mnist
 from timing.networks import Stopwatch, build, random_tasks
 from timing.turns import show
 from timing.whole_runs import BATCH_SIZE, with_fast_data

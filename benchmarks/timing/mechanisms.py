@@ -12,13 +12,14 @@ from unittest.mock import patch
 import torch
 from avalanche.benchmarks import PermutedMNIST
 
-from adahat_avalanche import AdaHAT, GatedModel, RationedHAT, callbacks
-from adahat_avalanche.experiments.networks import paper_resnet
-from adahat_avalanche.kernels import centre_tap
-from adahat_avalanche.protection import optimizers
-from adahat_avalanche.structure import discovery
-from adahat_avalanche.tasks import finished
-from adahat_avalanche.tasks.training import TaskInTraining
+from adahat_avalanche import AdaHAT, GatedModel, RationedHAT
+from adahat_avalanche._internal import callbacks
+from adahat_avalanche._internal.experiments.networks import paper_resnet
+from adahat_avalanche._internal.kernels import centre_tap
+from adahat_avalanche._internal.protection import optimizers
+from adahat_avalanche._internal.structure import discovery
+from adahat_avalanche._internal.tasks import finished
+from adahat_avalanche._internal.tasks.training import TaskInTraining
 from timing.networks import build, random_tasks
 from timing.turns import seconds, show, silence
 from timing.whole_runs import run

@@ -14,8 +14,8 @@ from torch import nn
 from torchvision.models import VisionTransformer, resnet18
 
 from adahat_avalanche import AdaHAT, RationedHAT, SparseHAT
-from adahat_avalanche.experiments.networks import paper_mlp, paper_resnet
-from adahat_avalanche.kernels.centre_tap import use_centre_taps
+from adahat_avalanche._internal.experiments.networks import paper_mlp, paper_resnet
+from adahat_avalanche._internal.kernels.centre_tap import use_centre_taps
 from timing.turns import medians, show
 from timing.whole_runs import with_fast_data
 

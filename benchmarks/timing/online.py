@@ -10,8 +10,8 @@ from avalanche.benchmarks.scenarios.online import split_online_stream
 from avalanche.training import Naive
 
 from adahat_avalanche import AdaHAT, RationedHAT, SparseHAT
-from adahat_avalanche.experiments.benchmarks import with_fewer_examples
-from adahat_avalanche.experiments.networks import paper_mlp
+from adahat_avalanche._internal.experiments.benchmarks import with_fewer_examples
+from adahat_avalanche._internal.experiments.networks import paper_mlp
 from timing.turns import seconds, show, totals
 
 _PIECE, _PER_CLASS = 10, 150

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.profiler import ProfilerActivity, profile
 
 from adahat_avalanche import HAT, RationedHAT
-from adahat_avalanche.experiments.backbones import Classifier, PooledText
+from adahat_avalanche._internal.experiments.backbones import Classifier, PooledText
 from timing.networks import Stopwatch, build
 from timing.turns import show
 

@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from adahat_avalanche import AdaHAT, FastDataPlugin, RationedHAT, SparseHAT, batches
-from adahat_avalanche.experiments.networks import paper_mlp
+from adahat_avalanche._internal.experiments.networks import paper_mlp
 from timing.turns import show, totals
 
 BATCH_SIZE, EPOCHS = 128, 2

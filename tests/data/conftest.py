@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 from torchvision.datasets import CIFAR100
 
-from adahat_avalanche.data import FastLoader
+from adahat_avalanche._internal.data import FastLoader
 
 
 @pytest.fixture(scope="session")

@@ -16,7 +16,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from adahat_avalanche import FastDataPlugin
-from adahat_avalanche.data import Caps, accelerate
+from adahat_avalanche._internal.data import Caps, accelerate
 
 NORMALIZE = v1.Normalize((0.5, 0.4, 0.3), (0.27, 0.26, 0.28))
 PIPELINES = [

@@ -10,8 +10,8 @@ from torchvision import transforms
 from torchvision.datasets import MNIST
 from torchvision.transforms import v2
 
-from adahat_avalanche.data import FastLoader, accelerate, batches
-from adahat_avalanche.experiments.permuted_mnist import permuted_mnist
+from adahat_avalanche._internal.data import FastLoader, accelerate, batches
+from adahat_avalanche._internal.experiments.permuted_mnist import permuted_mnist
 
 
 def datasets_of(benchmark):

@@ -16,7 +16,7 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import Compose, Grayscale, Resize, ToTensor
 
 from adahat_avalanche import HAT, FastDataPlugin
-from adahat_avalanche.data import Caps, FastLoader, accelerate, batches
+from adahat_avalanche._internal.data import Caps, FastLoader, accelerate, batches
 from tests.data.test_loader import dataset_of
 
 BYTES = 12 * 3 * 4 * 4  # Of the twelve photos, once resized.

@@ -27,7 +27,7 @@ from torch.utils.data import ConcatDataset, DataLoader, StackDataset, Subset, Te
 from torchvision.transforms import Compose, Normalize, RandomHorizontalFlip, RandomInvert, Resize, v2
 from torchvision.tv_tensors import BoundingBoxes
 
-from adahat_avalanche.data import FastLoader, accelerate, batches, distinct
+from adahat_avalanche._internal.data import FastLoader, accelerate, batches, distinct
 
 
 def tensors(size=12, seed=0):

@@ -11,8 +11,8 @@ from avalanche.models import SimpleMLP
 from avalanche.training import EWC, JointTraining, LwF, Naive
 from avalanche.training.plugins import EWCPlugin, ReplayPlugin
 
-from adahat_avalanche.data import FastLoader
-from adahat_avalanche.plugins.fast_data import FastDataPlugin
+from adahat_avalanche._internal.data import FastLoader
+from adahat_avalanche._internal.plugins.fast_data import FastDataPlugin
 
 
 class Watch(SupervisedPlugin):

@@ -10,7 +10,7 @@ from torchvision.datasets import MNIST, ImageFolder
 from torchvision.models import ResNet18_Weights
 from torchvision.transforms import InterpolationMode, v2
 
-from adahat_avalanche.data import batches
+from adahat_avalanche._internal.data import batches
 
 pytestmark = pytest.mark.filterwarnings("ignore:The transform `ToTensor")
 

@@ -10,7 +10,7 @@ from scenes import benchmark_of
 from torch.nn.functional import interpolate
 
 from adahat_avalanche import Benchmark, joint_accuracy, run
-from adahat_avalanche.experiments.backbones import on_backbone
+from adahat_avalanche._internal.experiments.backbones import on_backbone
 
 SMALL = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
 TEXTS = [["pay bill", "bill", "my card", "card"], ["a flight to a city", "flight", "a hotel", "hotel"]]

@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import TensorDataset
 
 from adahat_avalanche import permuted_digits
-from adahat_avalanche.experiments.benchmarks import (
+from adahat_avalanche._internal.experiments.benchmarks import (
     CLINC150,
     PERMUTED_MNIST,
     SPLIT_CIFAR100,
@@ -93,7 +93,7 @@ def test_clinc150_downloads_what_its_folder_lacks_and_has_a_task_for_each_domain
     (tmp_path / "data_full.json").write_text(json.dumps({"train": requests, "test": requests[1:]}))
     domains, asked = {"banking": ["balance", "bill"], "travel": ["flight", "hotel"]}, []
     monkeypatch.setattr(
-        "adahat_avalanche.experiments.clinc150.urlopen",
+        "adahat_avalanche._internal.experiments.clinc150.urlopen",
         lambda address, timeout: asked.append(address) or io.BytesIO(json.dumps(domains).encode()),
     )
     benchmark = CLINC150.reading(tmp_path)

@@ -10,7 +10,7 @@ from PIL import Image
 from torchvision.datasets import CIFAR10
 
 from adahat_avalanche import run
-from adahat_avalanche.experiments.running.jobs import find_benchmark
+from adahat_avalanche._internal.experiments.running.jobs import find_benchmark
 
 
 def write(path, content):

@@ -3,8 +3,8 @@ import pytest
 from PIL import Image
 
 from adahat_avalanche import Result
+from adahat_avalanche._internal.experiments.running.jobs import find_benchmark
 from adahat_avalanche.cli import main
-from adahat_avalanche.experiments.running.jobs import find_benchmark
 
 
 def fill(folder, classes=5, images=5, seed=0):

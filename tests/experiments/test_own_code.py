@@ -7,10 +7,10 @@ import pytest
 from experiments.running.test_runs import interrupt
 
 from adahat_avalanche import compare, load_results, run
+from adahat_avalanche._internal.experiments import own_code
+from adahat_avalanche._internal.experiments.running.jobs import Job, find_benchmark, find_method
+from adahat_avalanche._internal.experiments.running.runs import execute
 from adahat_avalanche.cli import main
-from adahat_avalanche.experiments import own_code
-from adahat_avalanche.experiments.running.jobs import Job, find_benchmark, find_method
-from adahat_avalanche.experiments.running.runs import execute
 
 MINE = """
 from avalanche.training import Naive

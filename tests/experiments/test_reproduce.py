@@ -1,5 +1,5 @@
 from adahat_avalanche import load_results
-from adahat_avalanche.experiments.running.sweeps import plan
+from adahat_avalanche._internal.experiments.running.sweeps import plan
 from benchmarks import reproduce
 
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from adahat_avalanche import Result, load_results
-from adahat_avalanche.experiments.results import group_by_variant
+from adahat_avalanche._internal.experiments.results import group_by_variant
 
 # Files like this one must stay readable for good.
 VERSION_1 = """{

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from torchvision.models.resnet import BasicBlock
 
 from adahat_avalanche import RationedHAT, UnsupportedNetworkError
-from adahat_avalanche.experiments.networks import paper_mlp
+from adahat_avalanche._internal.experiments.networks import paper_mlp
 from benchmarks.zoo import ZOO, Recurrent
 
 ONES = torch.ones(16)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from adahat_avalanche.images.task_images import gather
+from adahat_avalanche._internal.images.task_images import gather
 
 FORMAT_1 = Path(__file__).parents[1] / "released/0.3-images"  # Its task cold had 5 blue and 5 cyan images.
 

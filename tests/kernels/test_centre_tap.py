@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from adahat_avalanche.kernels.centre_tap import use_centre_taps
+from adahat_avalanche._internal.kernels.centre_tap import use_centre_taps
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])

@@ -23,7 +23,7 @@ from scenes import (
 from torch import nn
 
 from adahat_avalanche import HAT, AdaHAT, ConstantRule, GatedModel, RationedHAT, permuted_digits
-from adahat_avalanche.experiments.networks import paper_mlp
+from adahat_avalanche._internal.experiments.networks import paper_mlp
 
 rationed = partial(build, RationedHAT)
 

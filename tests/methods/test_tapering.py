@@ -5,8 +5,8 @@ from scenes import benchmark_of, build, mlp, on
 from torch import optim
 
 from adahat_avalanche import HAT, GatedStrategy, Method, RationedHAT, SparseHAT
-from adahat_avalanche.experiments.baselines import Baseline
-from adahat_avalanche.experiments.baselines.taper import Taper
+from adahat_avalanche._internal.experiments.baselines import Baseline
+from adahat_avalanche._internal.experiments.baselines.taper import Taper
 
 STREAM = benchmark_of().train_stream
 TAPERED = [1, 1, 1, 1, 1, 1, 0.875, 0.625, 0.375, 0.125]

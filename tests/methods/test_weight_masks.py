@@ -27,9 +27,9 @@ from torch import nn, optim
 from torch.utils.data import TensorDataset
 
 from adahat_avalanche import GatedModel, RationedHAT, SparseHAT, permuted_digits
-from adahat_avalanche.experiments.baselines.masking import WSN, PackNet, SupSup
-from adahat_avalanche.experiments.networks import paper_mlp
-from adahat_avalanche.methods.packing import pack, unpack
+from adahat_avalanche._internal.experiments.baselines.masking import WSN, PackNet, SupSup
+from adahat_avalanche._internal.experiments.networks import paper_mlp
+from adahat_avalanche._internal.methods.packing import pack, unpack
 
 STREAM = benchmark_of().train_stream
 each_kind = pytest.mark.parametrize("kind", [SparseHAT, WSN, SupSup, PackNet])

@@ -13,7 +13,12 @@ from avalanche.training.plugins import EvaluationPlugin
 from torch import nn
 
 from adahat_avalanche import HAT, permuted_digits
-from adahat_avalanche.metrics import AverageAccuracy, BackwardTransfer, ForgettingRatio, ForwardTransfer
+from adahat_avalanche._internal.metrics import (
+    AverageAccuracy,
+    BackwardTransfer,
+    ForgettingRatio,
+    ForwardTransfer,
+)
 
 # Row n: the accuracy on every task, trained or not, after training n.
 ACCURACY = [[0.9, 0.1, 0.2], [0.7, 0.8, 0.3], [0.5, 0.6, 1.0]]

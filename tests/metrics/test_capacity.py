@@ -9,8 +9,8 @@ from avalanche.training.plugins import EvaluationPlugin
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from adahat_avalanche import HAT, HATConstAlpha, permuted_digits
-from adahat_avalanche.metrics import NetworkCapacity
-from adahat_avalanche.plugins.gradient_scaling import GradientScalingPlugin
+from adahat_avalanche._internal.metrics import NetworkCapacity
+from adahat_avalanche._internal.plugins.gradient_scaling import GradientScalingPlugin
 
 NAME = "NetworkCapacity/train_phase/train_stream"
 

@@ -8,7 +8,7 @@ from sklearn.linear_model import LogisticRegression
 from torch import nn
 
 from adahat_avalanche import HAT, RationedHAT, SparseHAT
-from adahat_avalanche.tasks.probe import fit_probe
+from adahat_avalanche._internal.tasks.probe import fit_probe
 
 X, Y = map(torch.tensor, load_digits(return_X_y=True))
 X = X.float() / 16

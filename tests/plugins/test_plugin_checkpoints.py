@@ -13,8 +13,8 @@ from scenes import bits, build, logits, on, same_state
 from stock_plugins import LABELLED, RUNNING, TASKS, UNLABELLED, name_of, outputs_in_eval, with_plugin
 
 from adahat_avalanche import HAT, AdaHAT
-from adahat_avalanche.randomness import reseed
-from adahat_avalanche.structure.calls import tensors_in
+from adahat_avalanche._internal.randomness import reseed
+from adahat_avalanche._internal.structure.calls import tensors_in
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has nothing to guard", "ignore:To copy construct")
 GENERATIVE = stock.GenerativeReplayPlugin, stock.TrainGeneratorAfterExpPlugin

@@ -12,7 +12,7 @@ from avalanche.training.plugins import EvaluationPlugin
 from scenes import bits
 from torch.utils.data import default_collate
 
-from adahat_avalanche.structure.calls import map_tensors, tensors_in
+from adahat_avalanche._internal.structure.calls import map_tensors, tensors_in
 
 SIZE = 48
 

@@ -20,7 +20,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from adahat_avalanche import HAT, RationedHAT, SparseHAT
-from adahat_avalanche.data.loader import FastLoader
+from adahat_avalanche._internal.data.loader import FastLoader
 
 
 def data():

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from adahat_avalanche import HAT, AdaHAT, GatedModel, RationedHAT, SparseHAT
-from adahat_avalanche.task_inference import densities
+from adahat_avalanche._internal.task_inference import densities
 
 NEW_CLASSES = [blobs(seed, classes, size=96) for seed, classes in enumerate([(4, 1), (0, 5, 6), (2, 3)])]
 SAME_CLASSES = [blobs(seed, size=96) for seed in range(3)]

@@ -9,9 +9,9 @@ from scenes import blobs, build
 from torch import nn
 
 from adahat_avalanche import HAT, GatedModel, SparseHAT
-from adahat_avalanche.task_inference.discriminant import Discriminant
-from adahat_avalanche.task_inference.share import Share
-from adahat_avalanche.task_inference.shared_statistics import SharedStatistics
+from adahat_avalanche._internal.task_inference.discriminant import Discriminant
+from adahat_avalanche._internal.task_inference.share import Share
+from adahat_avalanche._internal.task_inference.shared_statistics import SharedStatistics
 
 TASKS = [blobs(seed, (2 * seed, 2 * seed + 1), size=32) for seed in range(4)]
 X, Y = map(torch.cat, zip(*TASKS, strict=True))

@@ -11,9 +11,9 @@ from sklearn.neighbors import NearestCentroid
 from torch.nn.functional import normalize, one_hot
 
 from adahat_avalanche import Benchmark, run
-from adahat_avalanche.experiments.baselines import feature_classifiers as classifiers
-from adahat_avalanche.experiments.running.jobs import Job, find_method
-from adahat_avalanche.experiments.running.training import Learner
+from adahat_avalanche._internal.experiments.baselines import feature_classifiers as classifiers
+from adahat_avalanche._internal.experiments.running.jobs import Job, find_method
+from adahat_avalanche._internal.experiments.running.training import Learner
 
 TASKS = [blobs(0, (0, 1)), blobs(1, (2, 3, 4)), blobs(2, (0, 1))]
 SETTINGS = {"tasks": 3, "epochs": 4, "batch_size": 16, "lr": 0.02}

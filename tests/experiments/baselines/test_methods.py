@@ -6,9 +6,9 @@ from avalanche.training import EWC
 from torch import nn
 
 from adahat_avalanche import permuted_digits, run
-from adahat_avalanche.experiments import baselines
-from adahat_avalanche.experiments.networks import MultiHeadNetwork, paper_mlp
-from adahat_avalanche.scores import backward_transfer
+from adahat_avalanche._internal.experiments import baselines
+from adahat_avalanche._internal.experiments.networks import MultiHeadNetwork, paper_mlp
+from adahat_avalanche._internal.scores import backward_transfer
 
 
 def trained(build, tasks, network=lambda: paper_mlp(64), **settings):

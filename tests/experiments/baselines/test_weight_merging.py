@@ -9,9 +9,9 @@ from avalanche.training import Naive
 from torch import nn
 
 from adahat_avalanche import Benchmark, permuted_digits, run
-from adahat_avalanche.experiments.baselines import merging
-from adahat_avalanche.experiments.networks import MultiHeadNetwork
-from adahat_avalanche.experiments.running.training import Learner
+from adahat_avalanche._internal.experiments.baselines import merging
+from adahat_avalanche._internal.experiments.networks import MultiHeadNetwork
+from adahat_avalanche._internal.experiments.running.training import Learner
 
 TASKS = list(permuted_digits(3).train_stream)
 FULL_AND_LORA = pytest.mark.parametrize("lora_rank", [None, 2])

@@ -1,6 +1,6 @@
 """Results with numbers that can be worked by hand."""
 
-from adahat_avalanche.experiments.results import Result
+from adahat_avalanche._internal.experiments.results import Result
 
 AWKWARD_NAME = "=[red]a_b|$\\x$ <i>&50%"
 

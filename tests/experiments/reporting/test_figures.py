@@ -6,8 +6,8 @@ from experiments.reporting.made_up_results import AWKWARD_NAME, result
 from matplotlib import pyplot
 from matplotlib.figure import Figure
 
-from adahat_avalanche.experiments.catalog import METHODS
-from adahat_avalanche.experiments.reporting import figures
+from adahat_avalanche._internal.experiments.catalog import METHODS
+from adahat_avalanche._internal.experiments.reporting import figures
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ from xml.etree import ElementTree
 import pytest
 from experiments.reporting.made_up_results import AWKWARD_NAME, result
 
-from adahat_avalanche.experiments.reporting.own_files import replace_own_files
-from adahat_avalanche.experiments.reporting.report import report
+from adahat_avalanche._internal.experiments.reporting.own_files import replace_own_files
+from adahat_avalanche._internal.experiments.reporting.report import report
 
 
 def store(directory, runs):

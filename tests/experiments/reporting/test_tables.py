@@ -8,9 +8,9 @@ from experiments.reporting.made_up_results import AWKWARD_NAME, result
 from markdown_it import MarkdownIt
 from rich.console import Console
 
-from adahat_avalanche.experiments.catalog import METHODS, PROPER_NAMES
-from adahat_avalanche.experiments.reporting.latex import compiled, latex_table
-from adahat_avalanche.experiments.reporting.tables import (
+from adahat_avalanche._internal.experiments.catalog import METHODS, PROPER_NAMES
+from adahat_avalanche._internal.experiments.reporting.latex import compiled, latex_table
+from adahat_avalanche._internal.experiments.reporting.tables import (
     csv_table,
     markdown_table,
     terminal_table,

@@ -6,7 +6,7 @@ from avalanche.benchmarks.scenarios.deprecated.generators import dataset_benchma
 from avalanche.models import MTSimpleMLP
 
 from adahat_avalanche import independent_accuracy, joint_accuracy, permuted_digits, random_accuracy
-from adahat_avalanche.experiments.networks import paper_mlp
+from adahat_avalanche._internal.experiments.networks import paper_mlp
 
 NETWORKS = [partial(paper_mlp, 64), partial(MTSimpleMLP, input_size=64, hidden_size=128)]
 

@@ -11,7 +11,7 @@ from filelock import FileLock
 from torch import nn
 
 from adahat_avalanche import Benchmark, HATRandom, RationedHAT, Result, permuted_digits, run
-from adahat_avalanche.experiments.catalog import METHODS
+from adahat_avalanche._internal.experiments.catalog import METHODS
 
 QUICK = {"tasks": 2, "epochs": 1, "batch_size": 256}
 

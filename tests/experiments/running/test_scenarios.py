@@ -4,8 +4,8 @@ import pytest
 from scenes import benchmark_of, blobs, mlp
 
 from adahat_avalanche import Benchmark, Result, compare, run
-from adahat_avalanche.data import FastLoader, batches
-from adahat_avalanche.experiments.running.scenarios import without_task_labels
+from adahat_avalanche._internal.data import FastLoader, batches
+from adahat_avalanche._internal.experiments.running.scenarios import without_task_labels
 
 TASKS = benchmark_of([blobs(0, (7, 3)), blobs(1, (0, 1, 2)), blobs(2, (3, 9))])
 BLOBS = Benchmark("blobs", lambda *_: TASKS, mlp, {"tasks": 3, "epochs": 8, "batch_size": 8, "lr": 0.01})

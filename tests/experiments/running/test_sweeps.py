@@ -12,7 +12,7 @@ from avalanche.core import SupervisedPlugin
 from avalanche.training import EWC, Naive
 
 from adahat_avalanche import Result, RunsFailedError, compare, load_results, run
-from adahat_avalanche.experiments.benchmarks import PERMUTED_DIGITS
+from adahat_avalanche._internal.experiments.benchmarks import PERMUTED_DIGITS
 
 QUICK = {"tasks": 2, "epochs": 1, "batch_size": 256, "report": False}
 SWEEP = {"seeds": 2, "alpha": [1e-7, 1e-3], **QUICK}

@@ -4,7 +4,7 @@ import sys
 import pytest
 import torch
 
-from adahat_avalanche.experiments.running.training import repeatable
+from adahat_avalanche._internal.experiments.running.training import repeatable
 
 # PyTorch cannot undo a choice of precision, so these are made in a process of their own.
 SCRIPT = """

@@ -1,0 +1,1 @@
+"""The implementation. Its modules may change in any release: import from `adahat_avalanche`."""
