@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
+from importlib.metadata import version
 from itertools import product
 from pathlib import Path
 from statistics import fmean
@@ -66,7 +67,10 @@ class Trials:
             self.stored[key] = outcome
             self.file.parent.mkdir(parents=True, exist_ok=True)
             with self.file.open("a") as file:
-                print(json.dumps({"trial": key, "scores": outcome}), file=file)
+                print(
+                    json.dumps({"trial": key, "version": version("adahat-avalanche"), "scores": outcome}),
+                    file=file,
+                )
         if failures:
             raise ExceptionGroup("Some trials failed. The others are stored.", failures)
 

@@ -83,6 +83,15 @@ def check_labels_that_a_plugin_edits_are_obeyed(device):
     build(device=device, train_epochs=1, plugins=plugins).train(STREAM)
 
 
+def check_an_unpacking_that_a_script_sets_on_the_strategy_runs_and_stays(device):
+    strategy, calls = build(device=device, train_epochs=1), []
+    stock = strategy._unpack_minibatch
+    own = strategy._unpack_minibatch = lambda: calls.append(stock())
+    strategy.train(STREAM[:2])
+    assert strategy._unpack_minibatch is own
+    assert len(calls) >= strategy.clock.train_iterations
+
+
 def check_a_nan_that_is_noticed_late_leaves_the_model_whole(device):
     def spoil(strategy):
         strategy.loss = strategy.loss * torch.nan

@@ -9,11 +9,12 @@ import numpy as np
 import pytest
 import torch
 from avalanche.models import MTSimpleMLP
+from avalanche.training.plugins import EWCPlugin
 from PIL import Image
 from scenes import PROBE, accuracy, benchmark_of, bits, blobs, build, logits, normed_mlp
 from torch import nn
 
-from adahat_avalanche import HAT, AdaHAT, ImageModel, RationedHAT, Result, report, run
+from adahat_avalanche import HAT, AdaHAT, ImageModel, RationedHAT, Result, SparseHAT, report, run
 from adahat_avalanche.cli import main
 
 RELEASED = Path(__file__).parent / "released"
@@ -83,6 +84,26 @@ def test_a_checkpoint_of_version_0_3_predicts_as_it_did_and_trains_on(name, tmp_
     strategy.train([stream[2], stream[1]])
     assert min(accuracy(strategy, stream[task]) for task in (1, 2)) > 0.9
     assert (bits(logits(strategy, 0)) == kept) == (name != "adahat-pretrained")
+
+
+STRATEGIES_OF_0_6 = {
+    "sparse": lambda: build(SparseHAT, convolutional_head()),
+    "shared-statistics": lambda: build(RationedHAT, pretrained=True, infer_tasks=True),
+    "with-ewc": lambda: build(AdaHAT, plugins=[EWCPlugin(1.0)]),
+}
+
+
+@pytest.mark.parametrize("name", STRATEGIES_OF_0_6)
+def test_a_checkpoint_of_version_0_6_predicts_as_it_did_and_trains_on(name):
+    expected = json.loads((RELEASED / "0.6-predictions.json").read_text())[name]
+    strategy, stream = STRATEGIES_OF_0_6[name](), benchmark_of().train_stream
+    strategy.load(RELEASED / f"0.6-{name}.pt")
+    assert strategy.model.infer_task(PROBE).tolist() == expected["inferred"]
+    for task, its_logits in enumerate(expected["logits"]):
+        torch.testing.assert_close(logits(strategy, task), torch.tensor(its_logits))
+    strategy.train_epochs = 8
+    strategy.train(stream[2])
+    assert accuracy(strategy, stream[2]) > 0.9
 
 
 def test_an_unfinished_run_of_version_0_3_is_resumed_and_reported(tmp_path):

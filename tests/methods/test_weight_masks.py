@@ -298,3 +298,12 @@ def test_a_task_that_returns_starts_from_its_mask():
     before = used(strategy, 0)
     strategy.train(STREAM[0])
     assert share(used(strategy, 0)[before]) > 0.9
+
+
+def test_the_summary_counts_the_scores_that_convolutions_hand_on():
+    layers = nn.Conv1d(3, 64, 2), nn.ReLU(), nn.Conv1d(64, 128, 3), nn.ReLU(), nn.Flatten(), nn.Linear(128, 3)
+    strategy = build(SparseHAT, nn.Sequential(nn.Unflatten(1, (3, 4)), *layers))
+    strategy.train(benchmark_of().train_stream[0])
+    summary = strategy.model.summary()
+    assert summary.carried_bytes == layers[0].weight.numel() + layers[2].weight.numel()
+    assert f"start from: {summary.carried_bytes:,} bytes" in summary

@@ -160,11 +160,11 @@ def _adam_operands(name: str, state: Tensors) -> list[Tensor]:
 def _density(shape: Sequence[int]) -> float:
     """The share of a new layer's weights that a task uses."""
     in_kernels = _LEAST_IN_KERNELS / math.prod(shape) if math.prod(shape[2:]) > 1 else 0
-    return min(max(_least_density(shape), in_kernels), _DENSITIES[1])
+    return min(max(_budget(shape), in_kernels), _DENSITIES[1])
 
 
-def _least_density(shape: Sequence[int]) -> float:
-    """Also the share of a pretrained layer's weights that a task may drop."""
+def _budget(shape: Sequence[int]) -> float:
+    """The share of a matrix that a task may single out: new weights to use, or pretrained ones to drop."""
     size = math.prod(shape)
     wanted = max(_ON_PER_ROOT * math.sqrt(size), _LEAST_IN_ROW * shape[0]) / size
     return min(max(wanted, _DENSITIES[0]), _DENSITIES[1])
@@ -196,7 +196,7 @@ def _limit_entropy(scores: Tensor) -> None:
     """Shift a layer's scores as little as it takes for few weights to be on, or else few to be off."""
     sample = sample_of(scores)
     down = threshold(sample, _density(scores.shape)).clamp(min=0)
-    up = -threshold(sample, 1 - _least_density(scores.shape)).clamp(max=0)
+    up = -threshold(sample, 1 - _budget(scores.shape)).clamp(max=0)
     scores.add_(torch.where(down < up, -down, up))
 
 

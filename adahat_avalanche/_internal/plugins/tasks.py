@@ -224,7 +224,7 @@ class TaskPlugin(DistributablePlugin):
             processes.align(strategy.model)  # Running statistics follow each process's own batches.
 
         processes.align(strategy.model)  # A plugin may have stepped differently in each.
-        strategy.model.store.commit(take_statistics)
+        strategy.model.store.commit(take_statistics, processes.as_in_first)
         if self._run is not None:  # Or these copies would outlive `forget`.
             self._run.profile, self._run.protection, self._run.task.profile = None, None, {}
 

@@ -14,7 +14,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from adahat_avalanche._internal import processes
 from adahat_avalanche._internal.structure.calls import map_tensors
 from adahat_avalanche._internal.structure.claims import Claims
 from adahat_avalanche._internal.structure.network import SharedNetwork
@@ -109,8 +108,12 @@ class TaskStore:
             version, transaction=replace(transaction, moves_claimed=True), pretrained_weights=kept
         )
 
-    def commit(self, take_statistics: Callable[[], None]) -> None:
-        """Store the task in training as a finished one. If it is unsound, roll back and raise."""
+    def commit(self, take_statistics: Callable[[], None], agreed: Callable[[Any], Any]) -> None:
+        """Store the task in training as a finished one. If it is unsound, roll back and raise.
+
+        Args:
+            agreed: From the task's tensors to those that every copy of this model is to store.
+        """
         task = self.version.training
         assert task is not None
         self._require_sound(task)
@@ -122,7 +125,7 @@ class TaskStore:
             name: new for name, (_, new) in edited_settings(self.network, self.version.transaction).items()
         }
         stored = replace(stored.map(lambda tensor: tensor.detach().clone()), settings=settings)
-        stored = replace(stored, **processes.as_in_first({n: getattr(stored, n) for n in TENSOR_FIELDS}))
+        stored = replace(stored, **agreed({n: getattr(stored, n) for n in TENSOR_FIELDS}))
         usage, finished = task.usage + stored.claims(self.network), {**self.finished(), task.label: stored}
         version = replace(self.version, usage=usage, finished=finished, training=None)
         left = require_tensors(task.method, "carried_over", task.method.carried_over(task.state))

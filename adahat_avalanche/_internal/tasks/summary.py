@@ -31,6 +31,8 @@ class Summary:
     pretrained: tuple[str, ...]
     """The parts whose weights are kept as they came, where "" is the whole network."""
     shared_bytes: int
+    carried_bytes: int
+    """Once: what the method keeps for the next task to start from. Prediction does not need it."""
     gate_bytes: int
     """Per task: the largest state that a method has stored so far, such as gates and live rows."""
     copied_bytes: int
@@ -53,6 +55,7 @@ class Summary:
         a, b, c, d = (max(len(row[column]) for row in rows) for column in range(4))
         lines = [f"{r[0]:{a}}  {r[1]:{b}}  {r[2]:>{c}}  {r[3]:>{d}}  {r[4]}".rstrip() for r in rows]
         pretrained = ", ".join(name or "the whole network" for name in self.pretrained) or "nothing"
+        carried = f"Kept for the next task to start from: {self.carried_bytes:,} bytes."
         return "\n".join(
             [
                 *lines,
@@ -60,6 +63,7 @@ class Summary:
                 f"Gates: {len(self.gates)}, over {sum(self.gates.values()):,} units. Tasks: {self.tasks}.",
                 f"Pretrained: {pretrained}.",
                 f"Shared weights: {self.shared_bytes:,} bytes.",
+                *([carried] if self.carried_bytes > self.task_bytes else []),  # Less is not worth a line.
                 f"Each task: {self.task_bytes:,} bytes ({self.gate_bytes:,} of its method's state, "
                 f"{self.copied_bytes:,} of copied state, {self.head_bytes:,} of head, "
                 f"{self.profile_bytes:,} of statistics).",
@@ -92,6 +96,7 @@ def summarize(store: TaskStore) -> Summary:
         tasks=len(tasks),
         pretrained=tuple(store.pretrained),
         shared_bytes=_most_bytes([[shared[name] for name in plan.shared]]),
+        carried_bytes=_most_bytes([store.method_state.tensors()]),
         gate_bytes=_most_bytes(task.state for task in tasks),
         copied_bytes=_most_bytes([network.per_task()]),
         head_bytes=_most_bytes([task.own[name] for name in network.head_names] for task in tasks),
