@@ -26,6 +26,7 @@ from scenes import (
 from torch import nn
 
 from adahat_avalanche import HAT, AdaHAT, GatedModel, RationedHAT, SparseHAT, UnsupportedNetworkError
+from adahat_avalanche._internal.experiments.baselines.feature_classifiers import RanPAC
 from adahat_avalanche._internal.experiments.catalog import BASELINES
 from adahat_avalanche._internal.experiments.running.jobs import find_method
 from adahat_avalanche.cli import main
@@ -90,6 +91,20 @@ def check_an_unpacking_that_a_script_sets_on_the_strategy_runs_and_stays(device)
     strategy.train(STREAM[:2])
     assert strategy._unpack_minibatch is own
     assert len(calls) >= strategy.clock.train_iterations
+
+
+def check_a_network_is_inspected_as_on_the_host(device):
+    plans = [GatedModel(mlp().to(place), PROBE.to(place)).store.network.plan for place in ("cpu", device)]
+    assert plans[0].layout == plans[1].layout == "first"
+
+
+def check_ranpac_scores_as_on_the_host(device):
+    def scores(place):
+        torch.manual_seed(0)
+        (classifier := RanPAC(20).to(place)).fit(*(column.to(place) for column in blobs(0)))
+        return classifier(PROBE.to(place)).cpu()
+
+    torch.testing.assert_close(scores(device), scores("cpu"), atol=1e-3, rtol=1e-3)
 
 
 def check_a_nan_that_is_noticed_late_leaves_the_model_whole(device):

@@ -91,6 +91,15 @@ def test_as_many_other_pictures_are_added_to_the_earlier_ones(tmp_path, paint):
     assert set(first.fingerprints) < set(other.task.fingerprints)
 
 
+def test_pictures_may_change_their_class_while_a_few_others_go(tmp_path, paint):
+    first = gathered(images := paint(tmp_path / "images", "red", "blue", count=20)).task
+    for number in range(3):
+        (images / f"red/{number}.png").rename(images / f"blue/was-red-{number}.png")
+    (images / "blue/0.png").unlink()
+    paint(images / "red", "orange")
+    assert not gathered(images, first).are_additions
+
+
 def test_a_task_that_is_learned_anew_knows_only_the_pictures_in_its_folder(tmp_path, paint):
     first = gathered(images := paint(tmp_path / "images", "red", "blue", count=10)).task
     (images / "red/0.png").unlink()

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from scenes import benchmark_of, build
+from scenes import benchmark_of, build, on
 from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression
 from torch import nn
@@ -94,3 +94,18 @@ def test_an_error_while_the_probe_reads_its_examples_is_raised():
     with pytest.raises(MemoryError):
         strategy.train(benchmark_of([(X[:64], Y[:64])]).train_stream)
     assert strategy.clock.train_iterations == 0
+
+
+def test_the_rows_of_other_classes_do_not_shorten_a_heads_steps():
+    def first_step(offset):
+        net, heads = nn.Sequential(backbone(), nn.Linear(64, 2)), []
+        note = [
+            on(event, lambda _: heads.append(net[1].weight[offset:].clone()))
+            for event in ("before_update", "after_update")
+        ]
+        optimizer = torch.optim.Adam(net.parameters(), 1.0)
+        strategy = build(HAT, net, optimizer, pretrained=True, plugins=note, train_mb_size=50, train_epochs=1)
+        strategy.train(benchmark_of([(X[:200], Y[:200] + offset)]).train_stream)
+        return (heads[1] - heads[0]).abs().max().item()
+
+    assert first_step(90) == pytest.approx(first_step(0), rel=0.05)

@@ -1,5 +1,7 @@
 """Which task each experience of a stream is, with task labels and without."""
 
+import gc
+
 import pytest
 import torch
 from avalanche.benchmarks import (
@@ -193,3 +195,36 @@ def test_an_online_stream_with_neither_labels_nor_boundaries_is_refused(infer_ta
     assert strategy.clock.train_iterations == 0
     told.train(split_online_stream(split().train_stream, 16))
     assert told.model.tasks == [0]
+
+
+def after_one_task_and_a_piece(kind, frozen_for_the_piece=False):
+    """The strategy, its first weight, a copy of that from before the piece, and the other pieces."""
+    strategy, (first, second, _) = build(kind, train_epochs=1), benchmark_of().train_stream
+    strategy.train(first)
+    weight = strategy.model.net[0].weight.requires_grad_(not frozen_for_the_piece)
+    before = weight.detach().numpy().copy()
+    piece, *others = split_online_stream([second], 16, access_task_boundaries=True, seed=0)
+    strategy.train(piece)
+    return strategy, weight.requires_grad_(), before, others
+
+
+def test_a_layer_that_is_unfrozen_between_pieces_is_protected_at_every_step():
+    strategy, weight, before, pieces = after_one_task_and_a_piece(RationedHAT, frozen_for_the_piece=True)
+    moved = []
+
+    def compare(strategy):
+        moved.append(((weight != torch.tensor(before)) & strategy.model.store.frozen()["0.weight"]).any())
+
+    strategy.plugins.append(on("after_update", compare))
+    strategy.train(pieces)
+    assert moved
+    assert not any(moved)
+
+
+def test_no_copy_of_the_weights_outlives_forgetting_amid_a_stream():
+    strategy, weight, before, _ = after_one_task_and_a_piece(SparseHAT)
+    strategy.model.forget(1)
+    strategy.model.forget(0)
+    gc.collect()
+    alike = [each for each in gc.get_objects() if type(each) is torch.Tensor and each.shape == weight.shape]
+    assert not any(torch.equal(each.float(), torch.tensor(before)) for each in alike if each.is_cpu)

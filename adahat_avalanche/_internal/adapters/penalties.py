@@ -120,9 +120,8 @@ class RWalk(_Penalty, of=[RWalkPlugin]):
         return super().shown(strategy) | {"clock": _clock(strategy, self.plugin.exp_penalties is not None)}
 
     def before_training_exp(self, strategy: Any, **kwargs: Any) -> None:
-        self.plugin.iter_importance = (
-            self.plugin.exp_importance
-        )  # Without the steps of a task that was undone.
+        # Or the steps of a task that was undone would count.
+        self.plugin.iter_importance = self.plugin.exp_importance
         self.plugin.before_training(strategy, **kwargs)  # Its path starts from this task's first weights.
         self.plugin.before_training_exp(strategy, **kwargs)
 

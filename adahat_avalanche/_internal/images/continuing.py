@@ -33,8 +33,11 @@ def short_classes(task: Task, sizes: dict[str, int]) -> dict[str, int]:
 def kept_sizes(task: Task, pictures: dict[str, set[str]]) -> dict[str, int]:
     """How many of each class's `pictures` count for its earlier ones. New ones replace none that is gone."""
     known = set(task.fingerprints)
-    has_all = known <= set().union(*pictures.values())  # They may have changed their classes.
-    return {name: len(its if has_all else its & known) for name, its in pictures.items()}
+    gone = len(known.difference(*pictures.values()))  # Any others that a class lacks are now in another.
+    return {
+        name: min(len(its), max(len(its & known), task.class_sizes.get(name, 0) - gone))
+        for name, its in pictures.items()
+    }
 
 
 def require_enough_images(task: Task, sizes: dict[str, int]) -> None:

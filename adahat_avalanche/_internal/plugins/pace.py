@@ -12,6 +12,10 @@ def peak_rate(group: dict[str, Any]) -> float:
     return max(float(group.get(key) or 0) for key in ("lr", "initial_lr", "max_lr"))
 
 
+def peak_rates(optimizer: Optimizer) -> dict[Tensor, float]:
+    return {parameter: peak_rate(group) for group in optimizer.param_groups for parameter in group["params"]}
+
+
 def trained_by(optimizer: Optimizer) -> set[Tensor]:
     """Its parameters, but for the groups that a rate of 0 freezes while others train."""
     moving = [group for group in optimizer.param_groups if peak_rate(group)] or optimizer.param_groups

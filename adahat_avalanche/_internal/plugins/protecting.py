@@ -36,11 +36,11 @@ class ProtectingPlugin(DistributablePlugin):
     def before_training_exp(self, strategy: Any, **kwargs: Any) -> None:
         run, store = strategy.model.router, strategy.model.store
         store.revert_claimed_weights()  # Another plugin may have written to them.
-        if run.protection is None:
+        if self not in run.protections:
             self._shapes = {name: weight.shape for name, weight in run.task.shared.items()}
             decay = WeightDecay(run.optimizer, [run.task.state[name] for name in run.task.method.undecayed])
-            run.protection = self.protection(run, decay)
-        protection = run.protection
+            run.protections[self] = self.protection(run, decay)
+        protection = run.protections[self]
         run.before_step += protection.before_step
         run.after_step += [protection.decay.hand_back, *protection.after_step]
         run.scope.callback(protection.decay.hand_back)  # A step may be interrupted.

@@ -15,7 +15,7 @@ from adahat_avalanche._internal.methods.tapering import taper
 from adahat_avalanche._internal.model import GatedModel
 from adahat_avalanche._internal.plugins.host_copies import HostCopies
 from adahat_avalanche._internal.plugins.losses import LossWatch
-from adahat_avalanche._internal.plugins.pace import Pace
+from adahat_avalanche._internal.plugins.pace import Pace, peak_rates
 from adahat_avalanche._internal.plugins.routing import TrainingLabels
 from adahat_avalanche._internal.plugins.streams import Piece
 from adahat_avalanche._internal.protection.step_limits import StepLimits
@@ -44,7 +44,7 @@ class TaskRun:
     Attributes:
         step: The batch that is between its forward pass and its update, if any.
         limits: On the steps of what adapts a pretrained network.
-        protection: It may hold copies of the weights, so it lasts only while more pieces are to come.
+        protections: By plugin. They may hold copies of the weights, so a commit or `forget` drops them.
         profile: The statistics by which the task is inferred, once taken, if training cannot change them.
         before_step, after_step: Called within `optimizer.step()`, so after any clipping and unscaling.
         scope: Closing it undoes all that the run has set up.
@@ -63,8 +63,9 @@ class TaskRun:
         self._depth = 0  # An optimizer's hooks fire twice where a subclass's step calls its parent's.
         self._pace = Pace(strategy)
         self.limits = StepLimits({})
-        self.protection: Protection | None = None
+        self.protections: dict[Any, Protection] = {}
         self._usage = task.usage
+        self._peak_rates = {p: rate for p, rate in peak_rates(self.optimizer).items() if p.requires_grad}
         self.profile: Tensors | None = None
         self.step: Step | None = None
         self.before_step: list[Callable[[], None]] = [self._prepare_state]
@@ -86,10 +87,11 @@ class TaskRun:
         return model.answer(call, choose(model, call, labels), self.step if learns else None)
 
     def go_on_from(self, last: TaskRun) -> None:
-        """Take over what was worked out for the last piece, unless the claims or the optimizer are others."""
+        """Take over what was worked out for the last piece, as far as it still holds."""
         self.limits = last.limits
-        if last._usage is self._usage and last.optimizer is self.optimizer:
-            self.protection = last.protection
+        trains_alike = last.optimizer is self.optimizer and last._peak_rates == self._peak_rates
+        if trains_alike and last._usage is self._usage:
+            self.protections = last.protections
 
     def begin_epoch(self) -> None:
         self._batch = 0

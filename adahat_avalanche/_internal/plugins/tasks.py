@@ -76,6 +76,7 @@ class TaskPlugin(DistributablePlugin):
         companion = last.companion if goes_on and last else optimizers.companion_of(optimizer)
         strategy.optimized_param_id = None  # Avalanche's record of the parameters that were just replaced.
         self._run = TaskRun(strategy, task, piece, companion)
+        model.forget_listeners.add(self)
         if is_ready:
             self._run.go_on_from(last)
         else:
@@ -177,6 +178,10 @@ class TaskPlugin(DistributablePlugin):
             self._take_statistics(strategy, profile=self.infers(strategy))
             task.refreshed_at = task.sample.steps
 
+    def forget(self, task: int) -> None:
+        if self._run is not None:
+            self._run.protections = {}
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_run": None}  # Its hooks are on this optimizer, and on no copy.
 
@@ -226,7 +231,7 @@ class TaskPlugin(DistributablePlugin):
         processes.align(strategy.model)  # A plugin may have stepped differently in each.
         strategy.model.store.commit(take_statistics, processes.as_in_first)
         if self._run is not None:  # Or these copies would outlive `forget`.
-            self._run.profile, self._run.protection, self._run.task.profile = None, None, {}
+            self._run.profile, self._run.protections, self._run.task.profile = None, {}, {}
 
     def _take_statistics(self, strategy: Any, profile: bool) -> None:
         recalibrate(task := strategy.model.store.version.training)

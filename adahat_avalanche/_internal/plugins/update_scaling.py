@@ -2,7 +2,7 @@
 
 import torch
 
-from adahat_avalanche._internal.plugins.pace import peak_rate
+from adahat_avalanche._internal.plugins.pace import peak_rates
 from adahat_avalanche._internal.plugins.protecting import ProtectingPlugin
 from adahat_avalanche._internal.plugins.task_run import Protection, TaskRun
 from adahat_avalanche._internal.protection.weight_decay import WeightDecay
@@ -14,15 +14,15 @@ class UpdateScalingPlugin(ProtectingPlugin):
 
     def protection(self, run: TaskRun, decay: WeightDecay) -> Protection:
         task = run.task
-        peak_rates = {p: peak_rate(group) for group in run.optimizer.param_groups for p in group["params"]}
+        peaks = peak_rates(run.optimizer)
         claimed = collapsed(task.usage.masks(task.plan))
         factors = {task.shared[name]: (~flags).float() for name, flags in claimed.items()}
-        factors |= collapsed(task.method.step_factors(task, peak_rates))
+        factors |= collapsed(task.method.step_factors(task, peaks))
         self._rates = {name: factors[weight].clamp(max=1) for name, weight in task.shared.items()}
         factors = {
             weight: factor.to(weight.dtype)
             for weight, factor in factors.items()
-            if weight in peak_rates and weight.requires_grad and (factor != 1).any()
+            if weight in peaks and weight.requires_grad and (factor != 1).any()
         }
         snapshot = run.model.store.version.transaction.snapshot
         still = {

@@ -111,7 +111,7 @@ def _error_of_halves(run: Callable[[Call], Any], example: Call, layout: Layout, 
     halves = in_groups(example, torch.arange(size) % 2, layout, lambda part, _: run(part.copy()))
     if [t.shape for t in tensors_in(halves)] != [t.shape for t in tensors_in(whole)]:
         raise ValueError("The halves' outputs do not add up to the whole's.")
-    found, expected = (main_output(output).double().nan_to_num() for output in (halves, whole))
+    found, expected = (main_output(output).cpu().double().nan_to_num() for output in (halves, whole))
     return float((found - expected).abs().max() / expected.abs().max().clamp(min=math.ulp(1)))
 
 

@@ -144,9 +144,10 @@ class RanPAC(FeatureClassifier):
     def fit(self, features: Tensor, classes: Tensor) -> None:
         if not len(self.projection):
             self.projection = torch.randn(features.shape[1], self.projections).to(features.device)
-            self.gram = features.new_zeros(self.projections, self.projections, dtype=torch.float64)
+            self.gram = torch.zeros(self.projections, self.projections, dtype=torch.float64, device="cpu")
             self.sums = self.gram.new_zeros(0)
-        hidden = (features @ self.projection).relu().double()
+        # On the host, since not every device has double precision.
+        hidden, classes = (features @ self.projection).relu().cpu().double(), classes.cpu()
         self.sums = _with_rows_for(classes, self.sums, hidden.shape[1:])
         targets = one_hot(classes, len(self.sums)).double()
         self.gram.addmm_(hidden.T, hidden)
@@ -154,7 +155,7 @@ class RanPAC(FeatureClassifier):
         self.ridge = best_ridge(hidden, targets)
         penalised = self.gram.clone()
         penalised.diagonal().add_(self.ridge)
-        self.weights = torch.cholesky_solve(self.sums.T, torch.linalg.cholesky(penalised)).float()
+        self.weights = torch.cholesky_solve(self.sums.T, torch.linalg.cholesky(penalised)).to(features)
 
     def forward(self, features: Tensor) -> Tensor:
         return (features @ self.projection).relu() @ self.weights
@@ -162,7 +163,7 @@ class RanPAC(FeatureClassifier):
 
 def best_ridge(hidden: Tensor, targets: Tensor) -> float:
     """The power of ten whose fit to a random four fifths of the examples errs least on the rest."""
-    order = torch.randperm(len(hidden)).to(hidden.device)
+    order = torch.randperm(len(hidden))
     held, kept = order[: len(order) // 5], order[len(order) // 5 :]
     x, y = hidden[kept], targets[kept]
     # One decomposition, of the smaller of the two Gram matrices, serves every ridge.
