@@ -1,5 +1,6 @@
 """Stored runs, their scores, and the cells that show them."""
 
+import json
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
@@ -28,6 +29,18 @@ def runs(folder: str, **settings: Any) -> list[Result]:
 def _stored(folder: str) -> list[Result]:
     stored = (Result.load(path.parent) for path in sorted((RESULTS / folder).rglob("result.json")))
     return [run for run in stored if run.finished]
+
+
+def trials(study: str, function: str, **keywords: Any) -> list[tuple[dict[str, str], dict[str, Any]]]:
+    """The keywords and scores of each stored trial of `function` that has these. None stands for no value."""
+    found = []
+    for line in map(json.loads, (RESULTS / study / "cpu.jsonl").read_text().splitlines()):
+        name, *pairs = line["trial"].split(",")
+        its = dict(pair.split("=") for pair in pairs)
+        if name == function and all(its.get(k) == (v and str(v)) for k, v in keywords.items()):
+            versions_read.add(line["version"])
+            found.append((its, line["scores"]))
+    return found
 
 
 def percent(fractions: Iterable[float], digits: int = 2) -> str:
