@@ -175,3 +175,15 @@ def test_a_pretrained_task_goes_on_without_its_earlier_images(adahat, tmp_path, 
     assert is_right(adahat("predict", model, images, "--task=a").rows)
     assert is_right(adahat("predict", model, images).rows)
     assert "statistics stand in" not in learn(images, "--continue", "--steps=2").err
+
+
+def test_additions_too_few_for_the_head_are_named_and_keep_the_score(adahat, tmp_path, paint):
+    cache_weights(tmp_path, TINY)
+    model, images = tmp_path / "model", paint(tmp_path / "a", "red", "blue", count=15)
+    first = adahat("learn", model, images, "--task=a", f"--backbone={TINY}", "--size=32", "--steps=2")
+    more = paint(tmp_path / "more", "red", count=1, side=24)
+    second = adahat("learn", model, more, "--task=a", "--continue", "--steps=2")
+    assert "red gained too few pictures" in second.err
+    assert "--steps is not used" in second.err
+    assert "of 6)" in first.rows[1][0]
+    assert second.rows[1] == first.rows[1]

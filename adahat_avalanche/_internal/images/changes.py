@@ -10,7 +10,7 @@ from adahat_avalanche._internal.images import backbones, extending, folders, sto
 from adahat_avalanche._internal.images.catalog import DEFAULT_BACKBONE, SMALL, Catalog, Task
 from adahat_avalanche._internal.images.folders import Warn
 from adahat_avalanche._internal.images.model import ImageModel
-from adahat_avalanche._internal.images.names import canonical
+from adahat_avalanche._internal.images.names import canonical, listed
 from adahat_avalanche._internal.images.task_images import Stage, TaskImages
 from adahat_avalanche._internal.model import GatedModel
 
@@ -47,7 +47,7 @@ def learn(folder: Path, options: LearnOptions, warn: Warn, stage: Stage) -> Cata
                     f"These images of about {side} pixels are shrunk to this model's {model.catalog.size}. "
                     "If fine detail matters, start a new model folder with a larger --size."
                 )
-            _teach(model, options, images, stage)
+            _teach(model, options, images, warn, stage)
             store.write(folder, *model.contents())
         return model.catalog
 
@@ -60,7 +60,7 @@ def learn(folder: Path, options: LearnOptions, warn: Warn, stage: Stage) -> Cata
     images = _images(options, None, warn, stage)
     side = folders.typical_side(images.training)
     model = _new_model(backbones.new_catalog(backbone, options.size, options.expected_tasks, side))
-    _teach(model, options, images, stage)
+    _teach(model, options, images, warn, stage)
     store.create(folder, *model.contents())
     return model.catalog
 
@@ -108,18 +108,26 @@ def _new_model(catalog: Catalog) -> ImageModel:
         ) from error
 
 
-def _teach(model: ImageModel, options: LearnOptions, images: TaskImages, stage: Stage) -> None:
+def _teach(model: ImageModel, options: LearnOptions, images: TaskImages, warn: Warn, stage: Stage) -> None:
     name, task = canonical(options.task), images.task
     files = list(images.training.values())
     torch.manual_seed(options.seed)
     if images.are_additions:
         model.gated.to(options.device)
-        extending.extend(model, task, files, stage("Reading", sum(map(len, files))))
+        grown = extending.extend(model, task, files, stage("Reading", sum(map(len, files))))
+        if few := [each for each, paths in images.training.items() if paths and each not in grown]:
+            warn(
+                f"{listed(few)} gained too few pictures for the head to learn from, so those count only "
+                "without --task. To learn them fully, put the earlier images in the folder too."
+            )
+        if not grown and not task.held_out:  # It answers as it did, so its score stands.
+            earlier = model.tasks[name]
+            task.held_out, task.correct, task.unscored = earlier.held_out, earlier.correct, earlier.unscored
     else:
         _train(model, options, task, files, stage)
 
     model.tasks[name] = task
-    advance = stage("Scoring", task.held_out)
+    advance = stage("Scoring", sum(map(len, images.held_out.values())))
     with model.gated.constant_weights():
         for class_name, paths in images.held_out.items():
             for prediction in model.predict(paths, name):

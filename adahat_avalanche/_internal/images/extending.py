@@ -27,10 +27,10 @@ def can_extend(model: ImageModel) -> bool:
 
 
 @torch.no_grad()
-def extend(model: ImageModel, task: Task, files: list[list[str]], advance: Callable[[], None]) -> None:
+def extend(model: ImageModel, task: Task, files: list[list[str]], advance: Callable[[], None]) -> list[str]:
     """Add the `files` of each class to the task's statistics, and fit the head's rows of those that grew.
 
-    All else stays, so among the other classes the task decides as it did.
+    Returns those classes. All else stays, so among the others the task decides as it did.
     """
     store, network = model.gated.store, model.gated.store.network
     before = store.version.finished_task(task.label)
@@ -51,10 +51,11 @@ def extend(model: ImageModel, task: Task, files: list[list[str]], advance: Calla
     weight, bias = (torch.cat([t, t.new_zeros(len(files) - len(t), *t.shape[1:])]) for t in old)
     features = examples.flatten(0, 1) * open_inputs(network, before.claims(network).units)
     targets = share.classes.repeat_interleave(count)
-    refit_rows(weight, bias, share.classes[new_parts > _GROWN], features, targets)
+    refit_rows(weight, bias, grown := share.classes[new_parts > _GROWN], features, targets)
     own = {**before.own, **dict(zip(network.head_names, (weight, bias), strict=True))}
     classes = torch.ones_like(bias, dtype=torch.bool)
     store.amend(task.label, own=own, width=len(files), classes=classes, profile=share.tensors())
+    return [task.classes[target] for target in grown.tolist()]
 
 
 def _features(

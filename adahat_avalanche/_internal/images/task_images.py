@@ -74,7 +74,7 @@ def gather(
         trained_on = earlier.trained_on + len(_paths(training))
         warn(
             f"The folder lacks earlier images of {listed(list(short))}, so stored statistics stand in for "
-            "them, and only the head learns. New classes would be learned better with all the images."
+            "them, and only the head can learn. The task would learn more with all the images."
         )
     elif earlier:
         continuing.require_enough_images(earlier, sizes)
