@@ -25,7 +25,6 @@ from timing import (  # noqa: E402
 
 PARTS: dict[str, Callable[[], None]] = {
     "permuted-mnist": whole_runs.permuted_mnist,
-    "two-tasks": whole_runs.first_two_tasks,
     "baselines": whole_runs.baselines,
     "rotated-mnist": everyday_data.rotated_mnist,
     "photos": everyday_data.photos,

@@ -246,6 +246,7 @@ def draw(panels: dict[str, dict[str, list[Score]]]) -> None:
             style = {"color": f"C{place}", "markersize": 7 if place else 14}
             ax.plot(size / 1e6, accuracy, "*osD^vPXh"[place], label=name, **style)
         ax.set(xscale="log", xlabel="The whole model (MB)", ylabel="Average accuracy (%)", title=title)
+        ax.xaxis.set_minor_formatter("")
         ax.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         ax.xaxis.set_major_formatter("{x:g}")
         ax.grid(alpha=0.25)

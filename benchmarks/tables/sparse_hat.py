@@ -5,7 +5,9 @@ from itertools import pairwise
 from statistics import fmean
 
 from adahat_avalanche._internal.experiments.catalog import PROPER_NAMES
+from adahat_avalanche._internal.experiments.running.recording import model_bytes
 
+from ..cropped_resnet import narrow_resnet
 from .cells import RESULTS, aa, percent, runs
 
 COLUMNS = "Seeds", "Accuracy", "The model (MB)", "A task (kB)"
@@ -51,12 +53,22 @@ def on_mnist():
         yield f"SparseHAT, {tasks} tasks", *of_streams(tasks)
 
 
+def of_separate_resnets(channels):
+    (run,) = cifar(f"separate-{channels}", tasks=10)
+    size = model_bytes(narrow_resnet(channels))
+    return cells([run.accuracy[-1]], [range(size, 11 * size, size)])
+
+
 def on_cifar():
     yield "Split CIFAR-100", *COLUMNS
-    yield "SparseHAT, 20 tasks of 20 epochs", *of_runs(cifar("sparse-hat"))
+    yield "*The paper's size: 20 tasks of 20 epochs*", "", "", "", ""
+    yield "SparseHAT", *of_runs(cifar("sparse-hat"))
+    yield "WSN", *of_runs(cifar("wsn,density=0.5"))
     yield "*Half the width, 10 tasks of 8 epochs*", "", "", "", ""
-    for method in "sparse-hat", "wsn", "supsup":
+    for method in "sparse-hat", "der++", "packnet", "wsn", "supsup", "rationed-hat":
         yield PROPER_NAMES[method], *of_runs(cifar("narrow", method=method, validation=0))
+    yield "A small network for each task (12 channels)", *of_separate_resnets(12)
+    yield "A full network for each task", *of_separate_resnets(32)
 
 
 def tuning():

@@ -12,7 +12,7 @@ from avalanche.training import EWC, LwF, Naive
 from torch import nn
 from torch.nn.functional import cross_entropy
 
-from adahat_avalanche import AdaHAT, FastDataPlugin, RationedHAT, SparseHAT, batches
+from adahat_avalanche import AdaHAT, FastDataPlugin, SparseHAT, batches
 from adahat_avalanche._internal.experiments.networks import paper_mlp
 from timing.turns import show, totals
 
@@ -23,7 +23,6 @@ def run(
     kind: Callable[..., Any],
     benchmark: Any,
     accuracies: list[float],
-    fused: bool | None = None,
     network: Callable[[int], nn.Module] = paper_mlp,
 ) -> Iterator[float]:
     """Yields each task's seconds, and at the end adds the average accuracy to `accuracies`."""
@@ -31,7 +30,7 @@ def run(
     net = network(28 * 28)
     strategy = kind(
         model=net,
-        optimizer=torch.optim.Adam(net.parameters(), lr=1e-3, fused=fused),
+        optimizer=torch.optim.Adam(net.parameters(), lr=1e-3),
         criterion=nn.CrossEntropyLoss(),
         train_mb_size=BATCH_SIZE,
         eval_mb_size=BATCH_SIZE,
@@ -75,35 +74,14 @@ def with_fast_data(kind: Callable[..., Any]) -> Callable[..., Any]:
     return partial(kind, plugins=[FastDataPlugin()])
 
 
-def hollow_mlp(inputs: int) -> nn.Module:
-    """The paper's layers with four units each, which leaves all of a step but its arithmetic."""
-    hidden = [module for width in (inputs, 4, 4) for module in (nn.Linear(width, 4), nn.ReLU())]
-    return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(4, 10))
-
-
 def permuted_mnist() -> None:
     benchmark, accuracies = PermutedMNIST(20, return_task_id=True, seed=0), []
-    naive, adahat, rationed, sparse, quickest_naive, hollow, bare = totals(
-        *(run(kind, benchmark, accuracies) for kind in (Naive, AdaHAT, RationedHAT, SparseHAT)),
-        run(with_fast_data(Naive), benchmark, accuracies, fused=True),
-        run(with_fast_data(Naive), benchmark, [], fused=True, network=hollow_mlp),
-        bare_loop(benchmark),
-    )
+    strategies = (run(kind, benchmark, accuracies) for kind in (Naive, AdaHAT, SparseHAT))
+    naive, adahat, sparse, bare = totals(*strategies, bare_loop(benchmark))
     show("`AdaHAT`", adahat, "`Naive`", naive, faster=True)
-    show("`RationedHAT`", rationed, "`Naive`", naive, faster=True)
     show("`SparseHAT`", sparse, "`Naive`", naive, faster=True)
-    show("`Naive` with `FastDataPlugin` and fused Adam", quickest_naive, "`Naive`", naive, faster=True)
     show("The bare loop", bare, "`Naive`", naive, faster=True)
-    show("`RationedHAT`", rationed, "the bare loop", bare)
-    show("That quickest `Naive` with four units a layer", hollow, "the bare loop", bare)
     _show_accuracies(accuracies)
-
-
-def first_two_tasks() -> None:
-    benchmark = PermutedMNIST(2, return_task_id=True, seed=0)
-    naive, adahat, bare = totals(run(Naive, benchmark, []), run(AdaHAT, benchmark, []), bare_loop(benchmark))
-    show("`AdaHAT`", adahat, "`Naive`", naive, faster=True)
-    show("The bare loop", bare, "`Naive`", naive, faster=True)
 
 
 def baselines() -> None:
