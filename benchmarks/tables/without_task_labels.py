@@ -2,20 +2,16 @@
 
 from statistics import fmean
 
-from .cells import bold, trials
+from adahat_avalanche._internal.experiments.catalog import PROPER_NAMES
+
+from .cells import bold, percent, trials
 
 STUDIES = {
     "ResNet-18": {"network": "resnet18.a1_in1k"},
     "DINOv2-small": {"network": "vit_small_patch14_dinov2.lvd142m"},
     "MiniLM": {"benchmark": "clinc150"},
 }
-METHODS = {
-    "`SparseHAT`": ("trained", "sparse-hat"),
-    "RanPAC": ("frozen", "ranpac"),
-    "FeCAM": ("frozen", "fecam"),
-    "SLDA": ("frozen", "slda"),
-    "Class means": ("frozen", "ncm"),
-}
+METHODS = {"sparse-hat": "trained"} | dict.fromkeys(["ranpac", "fecam", "slda", "ncm"], "frozen")
 
 
 def tested(function, method, study):
@@ -24,23 +20,23 @@ def tested(function, method, study):
     return found[0][1] if found else {}
 
 
-def cell(accuracies):
-    return f"{100 * fmean(accuracies):.1f}" if accuracies else ""
+def over_tasks(accuracies):
+    return percent([fmean(accuracies)], 1)
 
 
 def pretrained():
-    yield "Network", "Task label", *METHODS
+    yield "Network", "Task label", *(PROPER_NAMES[method] for method in METHODS)
     for name, study in STUDIES.items():
-        scores = [tested(*method, study) for method in METHODS.values()]
+        scores = [tested(function, method, study) for method, function in METHODS.items()]
         for heads, key in ((name, "No"), "without"), (("", "Yes"), "with"):
-            cells = [cell(its.get(key)) for its in scores]
-            best = max(filter(None, cells), key=float)
+            cells = [over_tasks(its[key]) for its in scores]
+            best = max(cells, key=float)
             yield *heads, *(bold(each) if each == best else each for each in cells)
 
 
 def copies():
-    yield "Network", "Tasks", "`SparseHAT`", "A fine-tuned copy for each task"
+    yield "Network", "Tasks", PROPER_NAMES["sparse-hat"], "A fine-tuned copy for each task"
     for name, study in STUDIES.items():
         if theirs := tested("copies", None, study).get("with"):
             ours = tested("trained", "sparse-hat", study)["with"][: len(theirs)]
-            yield name, str(len(theirs)), cell(ours), cell(theirs)
+            yield name, str(len(theirs)), over_tasks(ours), over_tasks(theirs)

@@ -120,7 +120,7 @@ class RWalk(_Penalty, of=[RWalkPlugin]):
         return super().shown(strategy) | {"clock": _clock(strategy, self.plugin.exp_penalties is not None)}
 
     def before_training_exp(self, strategy: Any, **kwargs: Any) -> None:
-        # Or the steps of a task that was undone would count.
+        # Go back to the last task's average, which no step that was since undone has touched.
         self.plugin.iter_importance = self.plugin.exp_importance
         self.plugin.before_training(strategy, **kwargs)  # Its path starts from this task's first weights.
         self.plugin.before_training_exp(strategy, **kwargs)

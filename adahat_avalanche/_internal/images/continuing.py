@@ -31,9 +31,12 @@ def short_classes(task: Task, sizes: dict[str, int]) -> dict[str, int]:
 
 
 def kept_sizes(task: Task, pictures: dict[str, set[str]]) -> dict[str, int]:
-    """How many of each class's `pictures` count for its earlier ones. New ones replace none that is gone."""
+    """How many of its earlier pictures each class still has, given the fingerprints now in the folder.
+
+    One that has moved to another class still counts. A new picture does not make up for one that is gone.
+    """
     known = set(task.fingerprints)
-    gone = len(known.difference(*pictures.values()))  # Any others that a class lacks are now in another.
+    gone = len(known.difference(*pictures.values()))
     return {
         name: min(len(its), max(len(its & known), task.class_sizes.get(name, 0) - gone))
         for name, its in pictures.items()

@@ -31,7 +31,7 @@ class ProtectingPlugin(DistributablePlugin):
 
     @abstractmethod
     def protection(self, run: TaskRun, decay: WeightDecay) -> Protection:
-        """For the run's task. It serves all the pieces of an online one."""
+        """Work out how to protect claimed weights in this run. An online task's later pieces reuse it."""
 
     def before_training_exp(self, strategy: Any, **kwargs: Any) -> None:
         run, store = strategy.model.router, strategy.model.store
