@@ -22,6 +22,7 @@ from unittest.mock import patch
 
 import loky
 from cropped_resnet import CROPPED_CIFAR100, narrow_resnet
+from filelock import FileLock
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 from rationing import small_mlp
@@ -203,7 +204,8 @@ def best_on_cifar(method: str, device: str) -> dict[str, Any]:
     """The point of its grid that is best on held-out data, at half the width."""
     run = partial(score, NARROW_CIFAR100, method, validation=0.2, device=device, **NARROW)
     grid, tasks = CIFAR_GRIDS[method]
-    return max(points_of(grid), key=lambda point: run(tasks=tasks, **point)) if grid else {}
+    with FileLock(Path("runs", "weight-masks", f"{method}.lock")):  # Every seed asks for the same runs.
+        return max(points_of(grid), key=lambda point: run(tasks=tasks, **point)) if grid else {}
 
 
 def ablation(benchmark: Benchmark, **settings: Any) -> Rows:
